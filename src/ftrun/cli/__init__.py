@@ -1,0 +1,35 @@
+"""The `ftrun` command. Each module has `add_arguments(parser)` and `run(arguments) -> exit code`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from ftrun import __version__
+from ftrun.cli.parsing import Parser, exit_code_of
+
+COMMANDS = ("train", "plan", "data", "submit", "merge", "export", "publish", "verify", "chat", "doctor")
+
+
+def build_parser() -> Parser:
+    import shtab
+
+    parser = Parser(prog="ftrun", description="Fine-tune a causal LM and get a model that a server can load.")
+    parser.add_argument("--version", action="version", version=f"ftrun {__version__}")
+    shtab.add_argument_to(parser, "--completion", help="print a completion script for this shell")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        try:
+            module = import_module(f"ftrun.cli.{name}")
+        except ModuleNotFoundError:
+            continue
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    def run() -> int:
+        arguments = build_parser().parse_args(argv)
+        return arguments.run(arguments)
+
+    return exit_code_of(run)

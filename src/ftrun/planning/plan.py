@@ -1,0 +1,36 @@
+"""What a run will do on given hardware. Plain values, so that a plan can be stored and sent to every rank."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Engine = Literal["none", "ddp", "fsdp", "deepspeed"]
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    profile: str  # one of settings.PROFILES; for a user's own file, the one that it amounts to
+    engine: Engine
+    reason: str
+    device: Literal["cpu", "cuda"]
+    nodes: int
+    world_size: int
+    precision: Precision
+    global_batch_size: int
+    micro_batch_tokens: int
+    recompute_layers: int  # how many of the first layers use gradient checkpointing
+    keep_gathered: bool  # FSDP keeps whole weights and gradients for the length of a step
+    fits: bool
+    peak_bytes_per_device: int
+    memory: dict[str, int] = field(default_factory=dict)  # the peak's parts
+    total_params: int
+    trainable_params: int
+    host_bytes_per_node: int
+    checkpoint_bytes: int
+    export_bytes: int
+    room_to_reload: bool  # the host can load the exported model whole, to check it
+    notes: list[str] = field(default_factory=list)  # shown to the user: idle GPUs, what would fit
+
+    @property
+    def gradient_checkpointing(self) -> bool:
+        return self.recompute_layers > 0

@@ -1,0 +1,129 @@
+"""How a setting's text becomes its value. Anything unclear is an error, never a default."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+TRUE_WORDS = ("1", "true", "yes", "y", "on")
+FALSE_WORDS = ("0", "false", "no", "n", "off")
+SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in TRUE_WORDS + FALSE_WORDS:
+        raise ValueError("is not a boolean. Use true or false (or 1/0, yes/no, y/n, on/off)")
+    return word in TRUE_WORDS
+
+
+def parse_number(value: Any) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise ValueError("is not a number") from None
+    if not math.isfinite(number):
+        raise ValueError("is not a finite number")
+    return number
+
+
+def parse_whole(value: Any) -> int:
+    if not (number := parse_number(value)).is_integer():
+        raise ValueError("is not a whole number")
+    return int(number)
+
+
+def parse_duration(value: Any) -> float:
+    text = str(value).strip().lower().replace(" ", "")
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", text):
+        raise ValueError("is not a length of time. Use seconds, or a form such as 90s, 30m or 1h30m")
+    return sum(float(count) * SECONDS_IN[unit] for count, unit in re.findall(r"([\d.]+)([smhd])", text))
+
+
+def parse_size(value: Any) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]i?|)b?", str(value).strip().lower())):
+        raise ValueError("is not a size. Use a form such as 500MB or 5GB")
+    return int(float(match[1]) * BYTES_IN[match[2]])
+
+
+def parse_word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def parse_location(value: Any) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    text = str(value).strip()
+    if scheme := re.match(r"(\w+)://", text):
+        if scheme[1].lower() != "s3":
+            raise ValueError("has a scheme that ftrun cannot reach. Use a local path or s3://")
+        if not (key := text[5:].rstrip("/")) or "@" in key.partition("/")[0]:
+            raise ValueError("does not name a bucket. Use s3://BUCKET/PREFIX, with keys in AWS_* variables")
+        return f"s3://{key}"
+    return str(Path(text).expanduser()) if text.startswith("~/") else text
+
+
+def parse_json(value: Any) -> Any:
+    """Lists and maps reach a flag or a variable as JSON."""
+    if isinstance(value, str) and re.match(r'\s*(\{|\[\s*["\]])', value):
+        try:
+            return json.loads(value)
+        except json.JSONDecodeError as problem:
+            raise ValueError(f"is not valid JSON ({problem.msg})") from None
+    return value
+
+
+def parse_names(value: Any) -> Any:
+    if isinstance(value := parse_json(value), dict):
+        return {key: parse_names(names) for key, names in value.items()}
+    if isinstance(value, str):
+        value = value.split(",")
+    return [str(name).strip() for name in value if str(name).strip()] if isinstance(value, list) else value
+
+
+def parse_several(value: Any) -> Any:
+    """No splitting at commas: paths and tokens may hold them."""
+    return [value] if isinstance(value := parse_json(value), str | Path) else value
+
+
+def each(parse: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda items: [*map(parse, items)] if isinstance(items, list | tuple) else items)
+
+
+def valid_patterns(targets: Any) -> Any:
+    for pattern in targets if isinstance(targets, dict) else ():
+        try:
+            re.compile(pattern)
+        except re.error as problem:
+            raise ValueError(f"has {pattern!r}, which is not a regular expression ({problem})") from None
+    return targets
+
+
+Word = BeforeValidator(parse_word)
+Name = Annotated[str, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
+Switch = Annotated[bool, BeforeValidator(parse_switch)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(parse_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(parse_whole)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(parse_whole)]
+Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(parse_whole)]
+Number = Annotated[float, Field(ge=0), BeforeValidator(parse_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(parse_number)]
+Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_number)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(parse_size)]
+Location = Annotated[str, BeforeValidator(parse_location)]
+Locations = Annotated[tuple[str, ...], each(parse_location), BeforeValidator(parse_several)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(parse_several)]
+Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
+Targets = Annotated[
+    tuple[str, ...] | dict[str, tuple[str, ...]], BeforeValidator(parse_names), AfterValidator(valid_patterns)
+]
+Block = Annotated[dict[str, Any], BeforeValidator(parse_json)]

@@ -1,0 +1,137 @@
+"""Reads settings from YAML, the environment and flags, each beating the one before."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.settings import Settings
+
+PREFIX = "FTRUN_"
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Given(NamedTuple):
+    value: Any
+    source: str
+
+
+def load_settings(
+    config: str | Path | None = None, *, environ: Mapping[str, str] | None = None, **overrides: Any
+) -> Settings:
+    """Settings from a YAML file, the environment and `overrides`. Raises `UserError` for a bad one."""
+    return load(Settings, config, os.environ if environ is None else environ, overrides)
+
+
+def load(model: type[Model], config: str | Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> Model:
+    from_file = read_yaml(Path(config), model) if config else {}
+    from_environment = read_environment(environ, model)
+    for name in flags.keys() - model.model_fields.keys():
+        raise UserError(f"{name} is not a setting.{nearest(name, model.model_fields)}")
+    from_flags = {name: Given(value, flag_of(name)) for name, value in flags.items() if not is_empty(value)}
+    given = from_file | from_environment | from_flags
+    try:
+        loaded = model(**{name: value for name, (value, _) in given.items()})
+    except ValidationError as problems:
+        raise UserError(explain(problems, given)) from None
+    for name in sorted(from_file.keys() & from_environment.keys() - from_flags.keys()):
+        (old, _), (new, variable) = from_file[name], from_environment[name]
+        if str(old).strip().lower() != str(new).strip().lower():
+            console.say(f"{variable}={new} in the environment overrides {name}: {old} in {config}")
+    return loaded
+
+
+def read_yaml(path: Path, model: type[BaseModel]) -> dict[str, Given]:
+    try:
+        content = path.read_bytes()
+        root, typed = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except OSError as problem:
+        raise UserError(f"cannot read the config file {path}: {problem.strerror}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as problem:
+        raise UserError(f"{path} is not valid YAML: {problem}".replace("<byte string>", str(path))) from None
+    if typed is None:
+        return {}
+    if not isinstance(typed, dict):
+        raise UserError(f"{path} must hold lines of `setting: value`.")
+    given: dict[str, Given] = {}
+    seen = set()
+    for key, node in root.value:
+        name = str(key.value).strip().lower().replace("-", "_")
+        source = f"{path}, line {key.start_mark.line + 1}: {key.value}"
+        if name not in model.model_fields:
+            raise UserError(f"{source} is not a setting.{nearest(name, model.model_fields)}")
+        if name in seen:
+            raise UserError(f"{source} is given twice. Keep one.")
+        seen.add(name)
+        value = typed[key.value]
+        if not is_empty(value):
+            # The text as typed: YAML would read 010 as 8, and a column called `no` as false.
+            given[name] = Given(node.value if isinstance(node, yaml.ScalarNode) else value, source)
+    return given
+
+
+def read_environment(environ: Mapping[str, str], model: type[BaseModel]) -> dict[str, Given]:
+    names = {name.upper(): name for name, field in model.model_fields.items() if extra(field, "bare")}
+    names |= {PREFIX + name.upper(): name for name in model.model_fields}
+    for variable in environ:
+        if variable.startswith(PREFIX) and variable not in names and not is_empty(environ[variable]):
+            # Not an error: Kubernetes makes FTRUN_* variables for any service called ftrun.
+            console.warn(f"{variable} is not a setting, and is ignored.{nearest(variable, names)}")
+    return {
+        name: Given(environ[variable], variable)
+        for variable, name in names.items()
+        if not is_empty(environ.get(variable))
+    }
+
+
+def explain(problems: ValidationError, given: Mapping[str, Given]) -> str:
+    problem = problems.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not problem["loc"]:
+        return f"{reason}."
+    value, source = given[str(problem["loc"][0])]
+    # A URI with keys in it is refused, and must not be repeated.
+    shown = "" if "://" in str(value) and "@" in str(value) else f": {value!r}"
+    return f"{source}{shown} {reason}."
+
+
+def as_flags(settings: Settings) -> list[str]:
+    """The flags that give these settings again."""
+    flags = []
+    for name, value in settings.model_dump(mode="json", exclude_defaults=True).items():
+        if isinstance(value, list) and len(value) == 1 and not value[0].lstrip().startswith(("[", "{")):
+            value = value[0]
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        flags += [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]
+    return flags
+
+
+def without_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a child that gets every setting as a flag."""
+    bare = {name.upper() for name, field in Settings.model_fields.items() if extra(field, "bare")}
+    return {key: value for key, value in environ.items() if key not in bare and not key.startswith(PREFIX)}
+
+
+def extra(field: FieldInfo, key: str) -> Any:
+    return field.json_schema_extra.get(key) if isinstance(field.json_schema_extra, dict) else None
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""

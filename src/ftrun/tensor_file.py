@@ -1,0 +1,67 @@
+"""Writes a safetensors file one tensor at a time; the library's own writer needs them all in memory."""
+
+import hashlib
+import json
+import math
+import os
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class TensorSpec(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_tensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable[[str], torch.Tensor]) -> str:
+    """Ask `produce` for each tensor in turn and write it. Returns the file's SHA-256."""
+    # Widest type first keeps every tensor aligned, so that readers can map the file.
+    names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        spec = specs[name]
+        header[name] = {
+            "dtype": DTYPE_NAMES[spec.dtype],
+            "shape": list(spec.shape),
+            "data_offsets": [offset, offset + spec.bytes],
+        }
+        offset += spec.bytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    preamble = struct.pack("<Q", len(encoded)) + encoded
+
+    digest = hashlib.sha256(preamble)
+    with path.open("wb") as file:
+        file.write(preamble)
+        for name in names:
+            tensor = produce(name).detach().cpu().contiguous()
+            assert (tuple(tensor.shape), tensor.dtype) == (tuple(specs[name].shape), specs[name].dtype), name
+            if tensor.numel():
+                raw = tensor.view(-1).view(torch.uint8).numpy().data
+                digest.update(raw)
+                file.write(raw)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()

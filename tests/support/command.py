@@ -1,0 +1,31 @@
+"""Runs the real `ftrun` command."""
+
+import os
+import subprocess
+import sys
+
+FTRUN = [sys.executable, "-m", "ftrun"]
+
+
+def flags(**settings):
+    return [part for name, value in settings.items() for part in ("--" + name.replace("_", "-"), str(value))]
+
+
+def run(command, *, expect=0, env=None, timeout=600, **options):
+    """Run to the end and check the exit code. The result's `output` is stdout and stderr together."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+        **options,
+    )
+    result.output = result.stdout + result.stderr
+    assert expect is None or result.returncode == expect, f"exit {result.returncode}\n{result.output}"
+    return result
+
+
+def ftrun(*arguments, expect=0, env=None, **settings):
+    return run([*FTRUN, *arguments, *flags(**settings)], expect=expect, env=env)

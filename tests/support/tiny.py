@@ -1,0 +1,81 @@
+"""Tiny models, a tokenizer and rows, made on the spot so that tests need no download."""
+
+import json
+import random
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "here", "there", "today"]
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+ARCHITECTURES = {
+    "llama": SIZES | {"tie_word_embeddings": True},
+    "qwen2": SIZES,
+    "qwen3": SIZES | {"head_dim": 16},
+    "mistral": SIZES | {"sliding_window": 16},
+    "gemma2": SIZES | {"head_dim": 16, "sliding_window": 16, "final_logit_softcapping": 2.0},
+    "phi3": SIZES,
+    "granite": SIZES | {"logits_scaling": 4.0},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
+    | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "mixtral": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def make_tokenizer(chat_template=CHATML):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([" ".join(["Reverse", *WORDS]), "user", "assistant", "system"], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=chat_template
+    )
+
+
+def make_model(folder, architecture="llama", dtype="float32", chat_template=CHATML, **overrides):
+    """Save a random model and its tokenizer in `folder`, and return the folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = make_tokenizer(chat_template)
+    ids = {
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    options = {"vocab_size": len(tokenizer)} | ids | ARCHITECTURES.get(architecture, SIZES) | overrides
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **options))
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_rows(count, seed=0):
+    """Instruction rows of very different lengths: the answer is the words in reverse."""
+    chance = random.Random(seed)
+    lists = [chance.choices(WORDS, k=chance.choice([1, 2, 4, 9, 20])) for _ in range(count)]
+    return [{"instruction": "Reverse " + " ".join(words), "output": " ".join(words[::-1])} for words in lists]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
