@@ -1,7 +1,8 @@
 """What a run will do on given hardware. Plain values, so that a plan can be stored and sent to every rank."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 
 Engine = Literal["none", "ddp", "fsdp", "deepspeed"]
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -30,7 +31,20 @@ class Plan:
     export_bytes: int
     room_to_reload: bool  # the host can load the exported model whole, to check it
     notes: list[str] = field(default_factory=list)  # shown to the user: idle GPUs, what would fit
+    layers: int = 0
+    longest_example: int = 0  # max_seq_len when there is no dataset to measure
+    free_bytes_per_device: int = 0  # on a CPU, one rank's share of the host's
+    free_host_bytes: int | None = None  # None when the hardware is only described
 
     @property
     def gradient_checkpointing(self) -> bool:
         return self.recompute_layers > 0
+
+
+def plan_as_dict(plan: Plan) -> dict[str, Any]:
+    return asdict(plan) | {"gradient_checkpointing": plan.gradient_checkpointing}
+
+
+def plan_from_dict(values: Mapping[str, Any]) -> Plan:
+    """Keys that are not fields, such as those of `ftrun plan --json`, are passed over."""
+    return Plan(**{part.name: values[part.name] for part in fields(Plan) if part.name in values})

@@ -1,0 +1,17 @@
+"""Hardware, a memory estimate and the choice of a profile, which together give a frozen Plan."""
+
+from ftrun.planning.choice import cheaper, make_plan, require_fit
+from ftrun.planning.hardware import Hardware, detect_hardware, parse_hardware
+from ftrun.planning.plan import Plan, plan_as_dict, plan_from_dict
+
+__all__ = [
+    "Hardware",
+    "Plan",
+    "cheaper",
+    "detect_hardware",
+    "make_plan",
+    "parse_hardware",
+    "plan_as_dict",
+    "plan_from_dict",
+    "require_fit",
+]

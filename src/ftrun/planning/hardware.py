@@ -1,0 +1,171 @@
+"""The machines of a run: found here and now, or described in a few characters."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ftrun.errors import FtrunError, UserError
+
+MIB, GIB = 2**20, 2**30
+DESCRIPTION = re.compile(
+    r"(?:(?:(?P<nodes>\d+)x)?(?P<count>\d+)x)?(?P<name>[a-z][\w -]*?)-(?P<size>\d+(?:\.\d+)?)GI?B"
+    r"(?:\+(?P<host>\d+(?:\.\d+)?)(?P<unit>[GT])I?B)?",
+    re.IGNORECASE,
+)
+WITHOUT_BF16 = re.compile(r"[PV]100|T4\b|P40?\b|GTX|RTX.?20\d0(?!.*ADA)|TITAN|QUADRO", re.IGNORECASE)
+# The driver keeps a little of every card, and error correction a sixteenth of these.
+WITH_ECC_IN_MEMORY = re.compile(r"\b(T4|L4|L40S?|A10G?|A40)\b", re.IGNORECASE)
+FAST_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+ASK_TORCH = (
+    "import json, torch; c = torch.cuda; print(json.dumps([[c.get_device_name(i), c.mem_get_info(i)[0], "
+    "bool(torch.version.hip) or c.get_device_capability(i)[0] >= 8] for i in range(c.device_count())]))"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: Literal["cpu", "cuda"]
+    nodes: int = 1
+    devices_per_node: int = 1
+    device_bytes: int  # free on the fullest device; a CPU's ranks share it
+    host_bytes: int | None = None  # free on a node; None when a description leaves it out
+    fast_bf16: bool = False
+    name: str = "CPU"
+    cores: int = 1
+
+
+class Gpu(NamedTuple):
+    name: str
+    free_bytes: int
+    fast_bf16: bool
+
+
+def parse_hardware(text: str) -> Hardware:
+    """[NODESx]GPUSxNAME-SIZEGB[+HOSTGB], such as 2x8xH100-80GB+1TB."""
+    match = DESCRIPTION.fullmatch(text.strip())
+    if not match or any(float(match[part] or 1) == 0 for part in ("nodes", "count", "size", "host")):
+        raise UserError(
+            f"--hardware: cannot read {text!r}. Write [NODESx]GPUSxNAME-SIZEGB, such as 1xRTX4090-24GB or "
+            "2x8xH100-80GB.\nAdd a node's RAM, if you know it, as in 8xA100-80GB+512GB."
+        )
+    name, nodes, size = match["name"], int(match["nodes"] or 1), int(float(match["size"]) * GIB)
+    if name.lower() == "cpu":
+        return Hardware(device="cpu", nodes=nodes, device_bytes=size, host_bytes=size)
+    return Hardware(
+        device="cuda",
+        nodes=nodes,
+        devices_per_node=int(match["count"] or 1),
+        device_bytes=int(size * (0.92 if WITH_ECC_IN_MEMORY.search(name) else 0.98)),
+        host_bytes=int(float(match["host"]) * GIB * (1024 if match["unit"] in "Tt" else 1)) if match["host"] else None,
+        fast_bf16=not WITHOUT_BF16.search(name),
+        name=name,
+    )
+
+
+def detect_hardware(nodes: int = 1) -> Hardware:
+    """This node, taken to be like the others. Creates no CUDA context, so the caller holds no GPU memory."""
+    if nodes == 1:
+        nodes = slurm_number("SLURM_STEP_NUM_NODES") or slurm_number("SLURM_JOB_NUM_NODES") or 1
+    host, cores = free_host_bytes(), usable_cores()
+    if gpus := visible_gpus():
+        return Hardware(
+            device="cuda",
+            nodes=nodes,
+            devices_per_node=len(gpus),
+            device_bytes=min(gpu.free_bytes for gpu in gpus),
+            host_bytes=host,
+            fast_bf16=all(gpu.fast_bf16 for gpu in gpus),
+            name=", ".join(dict.fromkeys(gpu.name for gpu in gpus)),
+            cores=cores,
+        )
+    fast_bf16 = not FAST_BF16_FLAGS.isdisjoint(read(Path("/proc/cpuinfo")).split())
+    return Hardware(device="cpu", nodes=nodes, device_bytes=host, host_bytes=host, fast_bf16=fast_bf16, cores=cores)
+
+
+def visible_gpus() -> list[Gpu]:
+    import torch
+
+    count = torch.cuda.device_count()
+    if not count:
+        return []
+    gpus = gpus_from_nvidia_smi(count)
+    if len(gpus) == count:
+        return gpus
+    # MIG slices, AMD cards and images without nvidia-smi: a child's context goes when it exits.
+    child = subprocess.run([sys.executable, "-c", ASK_TORCH], capture_output=True, text=True, check=False)
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2]
+        raise FtrunError(f"PyTorch sees {count} GPUs but cannot use them: {reason}\nRun `ftrun doctor`.")
+    return [Gpu(*values) for values in json.loads(child.stdout.splitlines()[-1])]
+
+
+def gpus_from_nvidia_smi(count: int) -> list[Gpu]:
+    """The first `count` cards of CUDA_VISIBLE_DEVICES, or fewer if nvidia-smi cannot describe them all."""
+    query = "--query-gpu=index,uuid,name,memory.free,compute_cap,mig.mode.current"
+    try:
+        table = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True, timeout=30)
+        rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(row[0] for row in rows)
+        return [
+            Gpu(name, int(free) * MIB, float(capability) >= 8)
+            for wanted in map(str.strip, visible.split(",")[:count])
+            for index, uuid, name, free, capability, mig in rows
+            if (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
+        ]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return []
+
+
+def free_host_bytes() -> int:
+    import psutil
+
+    limits = [psutil.virtual_memory().available, *cgroup_room()]
+    per_node = slurm_number("SLURM_MEM_PER_NODE")
+    if allocated := per_node or slurm_number("SLURM_MEM_PER_CPU") * slurm_number("SLURM_CPUS_ON_NODE"):
+        limits.append(allocated * MIB)
+    return max(0, min(limits))
+
+
+def cgroup_room(root: Path = Path("/")) -> Iterator[int]:
+    """What each enclosing cgroup still allows. File cache counts as free, as the kernel gives it up."""
+    for folder in cgroup_folders("memory", root):
+        limit = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            held = dict(line.split() for line in read(folder / "memory.stat").splitlines())
+            yield int(limit) - sum(int(held.get(name, 0)) for name in ("anon", "shmem", "total_rss"))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in cgroup_folders("cpu", root):
+        quota = read(folder / "cpu.max").split() or [read(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
+        if all(part.isdigit() for part in quota):
+            cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
+    return cores
+
+
+def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 2 or 1: a limit may be set at any level."""
+    for line in read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents))
+
+
+def slurm_number(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdigit() else 0
+
+
+def read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,101 @@
+"""Which profiles a run may use, on how many ranks, in the order to try them."""
+
+from typing import NamedTuple
+
+from ftrun.errors import UserError
+from ftrun.planning.hardware import Hardware
+from ftrun.settings import Settings
+
+SHARDED = ("fsdp", "zero3", "zero3_offload")
+CPU_RANKS_FOR_A_PROFILE = 2
+
+
+class Placement(NamedTuple):
+    profile: str
+    ranks: int
+    nodes: int
+    reason: str
+
+
+def placements(settings: Settings, hardware: Hardware) -> list[Placement]:
+    """METHOD's profile, then what to move to if it does not fit. A profile that was asked for stands alone."""
+    ranks, nodes = ranks_and_nodes(settings, hardware)
+    method = "full" if not settings.uses_adapter else "qlora" if settings.quantized else "lora"
+    if settings.profile or settings.hsdp:
+        profile = settings.profile or "fsdp"
+        require_possible(profile, settings, ranks)
+        return [
+            Placement(profile, ranks, nodes, f"{profile} was asked for" if settings.profile else "--hsdp uses fsdp")
+        ]
+
+    if ranks == 1:
+        options = [("single", 1, f"{method} on one device has nothing to shard")]
+    elif method == "full":
+        options = [("fsdp", ranks, "full on several devices shards weights, gradients and optimizer state")]
+    else:
+        alone = method == "qlora" and not settings.num_processes and nodes == 1
+        options = [
+            ("single", 1, "qlora runs on one device unless more ranks are asked for")
+            if alone
+            else ("ddp", ranks, f"{method} on several devices keeps a copy of the base on each"),
+            ("fsdp", ranks, "fsdp shards the base"),
+        ]
+    # On a CPU, offloading would move state to the memory that it is already in.
+    if method == "full" and hardware.device == "cuda":
+        options.append(("zero3_offload", ranks, "zero3_offload keeps weights and optimizer state in host RAM"))
+    return [Placement(profile, count, nodes, reason) for profile, count, reason in options]
+
+
+def ranks_and_nodes(settings: Settings, hardware: Hardware) -> tuple[int, int]:
+    nodes = settings.nodes or hardware.nodes
+    if settings.num_processes:
+        ranks = settings.num_processes
+    elif settings.profile == "single":
+        ranks = settings.nodes or 1
+    elif hardware.device == "cuda":
+        ranks = nodes * hardware.devices_per_node
+    else:
+        ranks = CPU_RANKS_FOR_A_PROFILE if nodes == 1 and (settings.profile or settings.hsdp) else nodes
+
+    if not settings.nodes:
+        nodes = max(count for count in range(1, nodes + 1) if ranks % count == 0)
+    if ranks % nodes:
+        raise UserError(f"{ranks} ranks cannot be spread evenly over {nodes} nodes. Set --num-processes and --nodes.")
+    if hardware.device == "cuda" and ranks > nodes * hardware.devices_per_node:
+        raise UserError(
+            f"{ranks} ranks on {counted(nodes, 'node')} need {ranks // nodes} GPUs a node, "
+            f"and a node has {hardware.devices_per_node}.\n"
+            "Lower --num-processes, raise --nodes, or check CUDA_VISIBLE_DEVICES."
+        )
+    return ranks, nodes
+
+
+def require_possible(profile: str, settings: Settings, ranks: int) -> None:
+    """Settings refuses these too, but cannot see into a profile file or a launcher."""
+    if profile.startswith("zero3") and settings.quantized:
+        raise UserError("ZeRO-3 cannot shard a 4-bit model. Use --profile fsdp, or METHOD=lora.")
+    if profile == "single" and ranks > 1:
+        raise UserError(f"The single profile runs one process, not {ranks}. Use --profile ddp.")
+    if settings.hsdp and profile != "fsdp":
+        raise UserError(f"--hsdp needs the fsdp profile, not {profile}.")
+
+
+def placement_notes(placement: Placement, settings: Settings, hardware: Hardware) -> list[str]:
+    if hardware.device == "cpu":
+        if placement.ranks > placement.nodes and not settings.num_processes:
+            return [
+                f"There is no GPU, so {placement.profile} gets {placement.ranks} CPU ranks; --num-processes sets it."
+            ]
+        return []
+    gpus = max(hardware.nodes, placement.nodes) * hardware.devices_per_node
+    if placement.ranks == gpus:
+        return []
+    flags = "--profile ddp" if settings.profile == "single" else f"--num-processes {gpus}"
+    if (settings.nodes or hardware.nodes) < hardware.nodes:
+        flags += f" --nodes {hardware.nodes}"
+    idle = gpus - placement.ranks
+    return [f"{idle} of {gpus} GPUs {'stays' if idle == 1 else 'stay'} idle. {flags} uses them all."]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

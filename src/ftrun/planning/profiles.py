@@ -1,0 +1,108 @@
+"""The named profiles, and what a user's own Accelerate file amounts to."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ftrun.errors import UserError
+from ftrun.planning.plan import Engine
+from ftrun.settings import PROFILES, Settings
+
+ENGINES: dict[str, Engine] = {
+    "single": "none",
+    "ddp": "ddp",
+    "fsdp": "fsdp",
+    "zero3": "deepspeed",
+    "zero3_offload": "deepspeed",
+}
+PLAIN_TYPES = {"NO": "single", "MULTI_GPU": "ddp", "MULTI_CPU": "ddp"}
+PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+
+
+def read_profile(path: str | Path) -> str:
+    """The named profile that an Accelerate YAML file amounts to."""
+    config = read_mapping(Path(path))
+    if "distributed_type" not in config:
+        raise refusal(path, "has no distributed_type, so it is not an Accelerate file", "`accelerate config` makes one")
+    kind = word(config["distributed_type"]).upper()
+    if config.get("parallelism_config"):
+        raise refusal(path, "has a parallelism_config", "Remove it; --hsdp shards within each node")
+    if kind == "FSDP":
+        fsdp = section(config, "fsdp_config", path)
+        if str(fsdp.get("fsdp_version")) != "2":
+            raise refusal(path, "asks for FSDP 1, which is Accelerate's default", "Set fsdp_version: 2 in fsdp_config")
+        if word(fsdp.get("fsdp_offload_params")) == "true":
+            raise refusal(path, "asks FSDP to offload", "Remove fsdp_offload_params, or use --profile zero3_offload")
+        if word(fsdp.get("fsdp_activation_checkpointing")) == "true":
+            raise refusal(path, "sets fsdp_activation_checkpointing", "Remove it, and set GRADIENT_CHECKPOINTING")
+        return "fsdp"
+    if kind == "DEEPSPEED":
+        return zero_profile(section(config, "deepspeed_config", path), Path(path))
+    if kind not in PLAIN_TYPES:
+        raise refusal(path, f"has distributed_type {kind}", "Use NO, MULTI_GPU, MULTI_CPU, FSDP or DEEPSPEED")
+    return PLAIN_TYPES[kind]
+
+
+def zero_profile(deepspeed: dict[str, Any], path: Path) -> str:
+    stage = deepspeed.get("zero_stage")
+    offload = [deepspeed.get(f"offload_{part}_device") for part in ("optimizer", "param")]
+    if name := deepspeed.get("deepspeed_config_file"):
+        # Accelerate looks in the working folder; the shipped files name theirs from the folder above.
+        places = [Path(name), path.parent / name, path.parent.parent / name]
+        found = next((place for place in places if place.is_file()), places[0])
+        zero = section(read_mapping(found), "zero_optimization", found)
+        stage = zero.get("stage")
+        offload = [section(zero, f"offload_{part}", found).get("device") for part in ("optimizer", "param")]
+    if str(stage) != "3":
+        raise refusal(path, f"asks for ZeRO stage {stage}", "Use stage 3, or --profile ddp or fsdp")
+    if "nvme" in offload:
+        raise refusal(path, "offloads to NVMe", "Offload to cpu")
+    return "zero3_offload" if "cpu" in offload else "zero3"
+
+
+def with_own_profile(settings: Settings) -> Settings:
+    """Settings with a profile file replaced by its name, and the file's values where none was set."""
+    path = settings.profile
+    if not path or path in PROFILES:
+        return settings
+    profile, config = read_profile(path), read_mapping(Path(path))
+    update: dict[str, Any] = {"profile": profile}
+    for name, key in (("num_processes", "num_processes"), ("nodes", "num_machines")):
+        value = config.get(key)
+        if getattr(settings, name) is None and value not in (None, -1, "auto"):
+            if not str(value).isdigit() or not int(value):
+                raise refusal(path, f"has {key}: {value}", "Give a whole number from 1")
+            update[name] = int(value)
+    if settings.precision == "auto" and config.get("mixed_precision") is not None:
+        if (precision := word(config["mixed_precision"])) not in PRECISIONS:
+            raise refusal(path, f"has mixed_precision {precision}", "Use no, bf16 or fp16")
+        update["precision"] = PRECISIONS[precision]
+    return settings.model_copy(update=update)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_text())
+    except (OSError, ValueError, yaml.YAMLError) as problem:
+        raise UserError(f"--profile: cannot read {path}: {problem}") from None
+    if not isinstance(content, dict):
+        raise refusal(path, "does not hold keys and values", "`accelerate config` makes such a file")
+    return content
+
+
+def section(config: dict[str, Any], key: str, path: str | Path) -> dict[str, Any]:
+    content = config.get(key) or {}
+    if not isinstance(content, dict):
+        raise refusal(path, f"has {key}: {content}", "Give keys and values under it")
+    return content
+
+
+def word(value: Any) -> str:
+    """YAML reads a bare NO as false."""
+    return "no" if value is False else str(value).lower()
+
+
+def refusal(path: str | Path, problem: str, remedy: str) -> UserError:
+    return UserError(f"--profile: {path} {problem}.\n{remedy}.")
