@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -72,20 +72,23 @@ def detect_hardware(nodes: int = 1) -> Hardware:
     """This node, taken to be like the others. Creates no CUDA context, so the caller holds no GPU memory."""
     if nodes == 1:
         nodes = slurm_number("SLURM_STEP_NUM_NODES") or slurm_number("SLURM_JOB_NUM_NODES") or 1
-    host, cores = free_host_bytes(), usable_cores()
-    if gpus := visible_gpus():
-        return Hardware(
-            device="cuda",
-            nodes=nodes,
-            devices_per_node=len(gpus),
-            device_bytes=min(gpu.free_bytes for gpu in gpus),
-            host_bytes=host,
-            fast_bf16=all(gpu.fast_bf16 for gpu in gpus),
-            name=", ".join(dict.fromkeys(gpu.name for gpu in gpus)),
-            cores=cores,
-        )
+    hardware = replace(host_hardware(), nodes=nodes)
+    if not (gpus := visible_gpus()):
+        return hardware
+    return replace(
+        hardware,
+        device="cuda",
+        devices_per_node=len(gpus),
+        device_bytes=min(gpu.free_bytes for gpu in gpus),
+        fast_bf16=all(gpu.fast_bf16 for gpu in gpus),
+        name=", ".join(dict.fromkeys(gpu.name for gpu in gpus)),
+    )
+
+
+def host_hardware() -> Hardware:
+    free = free_host_bytes()
     fast_bf16 = not FAST_BF16_FLAGS.isdisjoint(read(Path("/proc/cpuinfo")).split())
-    return Hardware(device="cpu", nodes=nodes, device_bytes=host, host_bytes=host, fast_bf16=fast_bf16, cores=cores)
+    return Hardware(device="cpu", device_bytes=free, host_bytes=free, fast_bf16=fast_bf16, cores=usable_cores())
 
 
 def visible_gpus() -> list[Gpu]:

@@ -1,0 +1,89 @@
+"""What the doctor tries in child processes, where a crash or a hang is a finding. Each prints one line."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from ftrun.doctor.children import ANSWER
+
+REPEATS = 5
+
+
+def device() -> torch.device:
+    if not torch.cuda.device_count():
+        return torch.device("cpu")
+    # Slurm may show each task only its own GPU.
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise RuntimeError(problem)
+
+
+def join_ranks(place: torch.device) -> str:
+    backend = "nccl" if place.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, timeout=timedelta(seconds=float(sys.argv[2])))
+    return backend
+
+
+def all_reduce() -> str:
+    place = device()
+    backend, ranks = join_ranks(place), distributed.get_world_size()
+    mebibytes = 256 if place.type == "cuda" else 16
+    values = torch.full((mebibytes * 2**18,), distributed.get_rank() + 1.0, device=place)
+    distributed.all_reduce(values)
+    require((values == ranks * (ranks + 1) / 2).all(), "the ranks' sum came out wrong")
+    start = time.perf_counter()
+    for _ in range(REPEATS):
+        distributed.all_reduce(values)
+    values[0].item()  # waits for the device
+    seconds = (time.perf_counter() - start) / REPEATS
+    distributed.destroy_process_group()
+    # Bus bandwidth, as nccl-tests defines it, can be compared with a link's speed whatever the rank count.
+    speed = mebibytes / 1024 / seconds * 2 * (ranks - 1) / ranks
+    return f"{ranks} ranks over {backend}: {mebibytes} MiB in {1000 * seconds:.1f} ms, {speed:.2f} GiB/s bus bandwidth"
+
+
+def bitsandbytes() -> str:
+    from bitsandbytes.nn import Linear4bit
+
+    torch.manual_seed(0)
+    place, exact = device(), torch.nn.Linear(128, 128, bias=False)
+    packed = Linear4bit(128, 128, bias=False, compute_dtype=torch.float32, quant_type="nf4")
+    packed.load_state_dict(exact.state_dict())
+    inputs, results = torch.randn(8, 128, device=place, requires_grad=True), []
+    for layer in (exact.to(place), packed.to(place)):
+        outputs = layer(inputs)
+        results.append(torch.cat([outputs.detach(), *torch.autograd.grad(outputs.sum(), inputs)]))
+    error = float((results[1] - results[0]).norm() / results[0].norm())
+    require(0 < error < 0.2, f"a 4-bit layer differs from the exact one by {error:.0%}")
+    return f"a 4-bit layer ran forward and backward on {place.type}"
+
+
+def deepspeed() -> str:
+    import deepspeed
+
+    place, model = device(), torch.nn.Linear(16, 16)
+    deepspeed.init_distributed(join_ranks(place))
+    config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    losses = []
+    for _ in range(2):
+        loss = engine(torch.ones(1, 16, device=place)).square().mean()
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    distributed.destroy_process_group()
+    require(losses[1] < losses[0], "a ZeRO-3 step did not lower the loss")
+    return f"a ZeRO-3 step ran on {place.type}"
+
+
+if __name__ == "__main__":
+    trial = {"all_reduce": all_reduce, "bitsandbytes": bitsandbytes, "deepspeed": deepspeed}[sys.argv[1]]
+    print(f"\n{ANSWER}{trial()}")

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "dtype": "bfloat16"}
+CONFIGS = {
+    "8b": ("llama", LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}),
+    "70b": (
+        "llama",
+        LLAMA_3 | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+    ),
+    "8x7b": ("mixtral", {"dtype": "bfloat16"}),
+}
+
+
+@pytest.fixture(scope="session")
+def configs(tmp_path_factory):
+    """Folders that hold a full-size model's config.json and nothing else."""
+    from transformers import AutoConfig
+
+    folder = tmp_path_factory.mktemp("configs")
+    for name, (architecture, options) in CONFIGS.items():
+        AutoConfig.for_model(architecture, **options).save_pretrained(folder / name)
+    return {name: str(folder / name) for name in CONFIGS}
+
+
+@pytest.fixture
+def fake_command(tmp_path, monkeypatch):
+    """Put a shell script of that name first on the PATH."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+    def install(name, script):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    return install
