@@ -1,0 +1,52 @@
+"""Talk to an output, or to any model, through its own chat template."""
+
+import argparse
+import os
+import sys
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.input_checks import require_source
+from ftrun.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("location", metavar="DIR", help="a folder, Hub id or s3:// URI")
+    parser.add_argument("--prompt", metavar="TEXT", help="answer this and exit")
+    parser.add_argument("--system-prompt", metavar="TEXT", help="begin with this system turn")
+    parser.add_argument("--max-new-tokens", metavar="N", type=int, default=512, help="longest reply (default: 512)")
+    parser.add_argument("--temperature", metavar="X", type=float, default=0.0, help="sample (default: 0, greedy)")
+    parser.add_argument("--model-dir", metavar="DIR", help="an adapter's base (default: the one it names)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require_source("DIR", arguments.location)
+    if arguments.max_new_tokens < 1 or not 0 <= arguments.temperature < float("inf"):
+        raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+
+    from ftrun.export.chat import Conversation
+    from ftrun.export.loading import quiet_libraries
+
+    quiet_libraries()
+    cache = os.environ.get("FTRUN_CACHE_DIR") or None
+    settings = Settings(trust_remote_code=arguments.trust_remote_code, cache_dir=cache)
+    conversation = Conversation(arguments.location.rstrip("/"), settings, base=arguments.model_dir)
+    options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature")}
+    if arguments.prompt is not None:
+        conversation.reply(arguments.prompt, system=arguments.system_prompt, **options)
+        return 0
+
+    if interactive := sys.stdin.isatty():
+        console.say("/clear starts again; /exit or Ctrl-D leaves.")
+    while True:
+        try:
+            text = input("> " if interactive else "").strip()
+        except EOFError:
+            return 0
+        if text == "/exit":
+            return 0
+        if text == "/clear":
+            conversation.messages.clear()
+        elif text:
+            conversation.reply(text, system=arguments.system_prompt, **options)

@@ -1,0 +1,47 @@
+"""Merge a LoRA adapter into its base, tensor by tensor."""
+
+import argparse
+import os
+
+from ftrun.cli.parsing import flags_given
+from ftrun.input_checks import require_source
+from ftrun.settings import Settings
+from ftrun.settings_sources import flag_of, load
+
+VALUES = {"merge_base": "original|dequantized", "quant_type": "nf4|fp4", "max_shard_size": "SIZE"}
+VALUES |= {"base_model_id": "ID", "cache_dir": "DIR", "work_dir": "DIR"}
+SWITCHES = ("double_quant", "overwrite", "trust_remote_code")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    unset = argparse.SUPPRESS
+    parser.add_argument("--adapter-dir", required=True, metavar="DIR", help="a folder, Hub id or s3:// URI")
+    parser.add_argument(
+        "--model-dir", default=unset, metavar="DIR", help="the base (default: the one the adapter names)"
+    )
+    parser.add_argument("--output-dir", required=True, metavar="DIR", help="a folder or s3:// URI")
+    for name, metavar in VALUES.items():
+        parser.add_argument(flag_of(name), default=unset, metavar=metavar, help=Settings.model_fields[name].description)
+    for name in SWITCHES:
+        text = Settings.model_fields[name].description
+        parser.add_argument(flag_of(name), default=unset, action=argparse.BooleanOptionalAction, help=text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # A shell set up for training must not decide how an adapter is merged.
+    environment = {name: value for name, value in os.environ.items() if name == "FTRUN_CACHE_DIR"}
+    flags = flags_given(arguments, Settings)
+    settings = load(Settings, None, environment, flags)
+    require_source("--adapter-dir", arguments.adapter_dir)
+
+    from ftrun.export.loading import quiet_libraries
+    from ftrun.export.merge_alone import find_adapter, merge_alone, named_base
+
+    quiet_libraries()
+    adapter = find_adapter(arguments.adapter_dir, settings)
+    if "model_dir" not in flags:
+        settings = load(Settings, None, environment, flags | {"model_dir": named_base(adapter)})
+    require_source("--model-dir", settings.model_dir)
+    merge_alone(adapter, settings)
+    print(settings.output_dir)
+    return 0

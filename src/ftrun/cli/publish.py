@@ -1,0 +1,34 @@
+"""Send a finished output to S3, the Hub or another folder; only what is missing there is sent."""
+
+import argparse
+from pathlib import Path
+
+from ftrun.errors import UserError
+from ftrun.setting_types import parse_location
+
+
+def place(text: str) -> str:
+    """A folder, s3:// URI or hf://ORG/NAME, tidied."""
+    if not text.strip():
+        raise UserError("a location is empty. Give a folder, s3://BUCKET/PREFIX or hf://ORG/NAME.")
+    try:
+        return text.rstrip("/") if text.startswith("hf://") else parse_location(text)
+    except ValueError as problem:
+        raise UserError(f"the location {problem}.") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="what `ftrun train` or `ftrun merge` wrote")
+    parser.add_argument("destination", metavar="DEST", help="s3://BUCKET/PREFIX, hf://ORG/NAME or a folder")
+    parser.add_argument("--overwrite", action="store_true", help="publish where another run or other files are")
+    parser.add_argument(
+        "--hub-private", action=argparse.BooleanOptionalAction, default=True, help="keep the Hub repository private"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ftrun.storage import publish
+
+    destination = place(arguments.destination)
+    publish(arguments.folder, destination, overwrite=arguments.overwrite, private=arguments.hub_private)
+    return 0

@@ -1,0 +1,20 @@
+"""Check every file of an output against its manifest."""
+
+import argparse
+
+from ftrun.cli.publish import place
+from ftrun.errors import FtrunError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("location", metavar="DIR_OR_URI", help="a folder, s3://BUCKET/PREFIX or hf://ORG/NAME")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ftrun.storage import verify
+
+    location = place(arguments.location)
+    if problems := verify(location):
+        raise FtrunError("\n".join([f"{location} is not whole:", *problems]))
+    print(f"{location} is whole: every file matches its manifest.")
+    return 0

@@ -1,0 +1,135 @@
+"""Merges an adapter into its base: tensor by tensor where it can, else through PEFT."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from ftrun import console
+from ftrun.errors import FtrunError, UserError
+from ftrun.export.lora import CannotStream, Edit, read_edits
+from ftrun.export.shards import Changes, given_weights
+from ftrun.export.stored import StoredModel, TensorFiles
+from ftrun.files import read_json
+from ftrun.settings import Settings
+
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    files = TensorFiles(folder, ADAPTER_FILES)
+    if not files:
+        raise UserError(f"the adapter in {folder} is empty: it holds no tensors.")
+    return read_json(folder / "adapter_config.json"), {name: files.read(name) for name in files}
+
+
+def merged(base: StoredModel, adapter: Path, settings: Settings, vocab_rows: int | None = None) -> Changes:
+    config, weights = read_adapter(adapter)
+    rows = vocab_rows or rows_needed(base.skeleton, config, weights)
+    try:
+        if base.quantization:
+            raise CannotStream("the base is stored quantised")
+        edits = read_edits(config, weights, base)
+    except CannotStream as reason:
+        console.warn(f"{reason}, so PEFT merges it, with the whole model in memory.")
+        return _merged_by_peft(base, adapter, settings, rows)
+    return edited(base, edits, rows, settings if settings.merge_base == "dequantized" else None)
+
+
+def rows_needed(model: Any, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> int:
+    """An adapter does not record that its vocabulary was resized, but its tensors show it."""
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    for layer in (name for name, module in model.named_modules() if module in embeddings):
+        for key, tensor in weights.items():
+            if key.startswith(f"base_model.model.{layer}.") and key.endswith(".weight") and ".lora_A." not in key:
+                return len(tensor)
+    ids = config.get("trainable_token_indices") or []
+    ids = [token for layer_ids in ids.values() for token in layer_ids] if isinstance(ids, dict) else ids
+    return max(len(embeddings[0].weight), max(ids, default=0) + 1)
+
+
+def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
+    """The base with `rows` tokens and the edits; with `quantized_as`, the base as its 4-bit copy computes."""
+    resized = base.vocabulary_parameters() if rows != base.vocab_rows else []
+    quantized = _quantized_parameters(base) if quantized_as else set()
+
+    def value(name: str, dtype: torch.dtype) -> torch.Tensor:
+        edit = edits.get(name, Edit())
+        weight = base.read(name) if edit.replacement is None else edit.replacement.clone()
+        if quantized_as and name in quantized and edit.replacement is None:
+            weight = _through_4_bits(weight, quantized_as, transposed=isinstance(base.module_of(name), Conv1D))
+        if name in resized:
+            weight = _with_rows(weight, rows)
+        if weight.dtype != dtype:
+            weight = weight.float()
+        return edit.apply(weight.contiguous()).to(dtype)
+
+    def differ(name: str, other: str) -> bool:
+        edited_apart = any(edits[n].factors or edits[n].replacement is not None for n in (name, other) if n in edits)
+        # transformers unties a pair that is stored twice with different values.
+        stored_twice = name in base.source and other in base.source
+        return (edited_apart or stored_twice) and not value(name, base.dtype).equal(value(other, base.dtype))
+
+    untied = any(differ(name, other) for name, other in base.tied.items())
+    return Changes({*edits, *resized, *quantized}, value, rows, untied, "streamed")
+
+
+def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    if rows <= len(weight):
+        return weight[:rows]
+    # New rows start at the mean of the old, as in transformers.
+    mean = sum(block.float().sum(0) for block in weight.split(1024)) / len(weight)
+    return torch.cat([weight, torch.as_tensor(mean).to(weight.dtype).expand(rows - len(weight), *weight.shape[1:])])
+
+
+def _quantized_parameters(base: StoredModel) -> set[str]:
+    from transformers.quantizers.base import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    kept = HfQuantizer.get_modules_to_not_convert(base.skeleton, None, base.skeleton._keep_in_fp32_modules)
+    return {
+        f"{name}.weight"
+        for name, module in base.skeleton.named_modules()
+        if (type(module) is torch.nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, kept)
+    }
+
+
+def _through_4_bits(weight: torch.Tensor, settings: Settings, *, transposed: bool) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    matrix = (weight.T if transposed else weight).float().contiguous()
+    packed = quantize_4bit(matrix, quant_type=settings.quant_type, compress_statistics=settings.double_quant)
+    restored = dequantize_4bit(*packed).view_as(matrix)
+    return restored.T if transposed else restored
+
+
+def _merged_by_peft(base: StoredModel, adapter: Path, settings: Settings, rows: int) -> Changes:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(
+        base.folder, dtype=base.dtype, trust_remote_code=settings.trust_remote_code
+    )
+    if base.quantization:
+        model.dequantize()
+    elif settings.merge_base == "dequantized":
+        dequantized = edited(base, {}, base.vocab_rows, settings)
+        for name in dequantized.names:
+            model.get_parameter(name).data = dequantized.value(name, base.dtype)
+    if rows != base.vocab_rows:
+        model.resize_token_embeddings(rows)
+    try:
+        with warnings.catch_warnings():
+            # PEFT only warns, and merges the rest.
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            wrapped = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        if unused := wrapped.load_adapter(adapter, "default", torch_device="cpu").unexpected_keys:
+            raise ValueError(f"the model has no place for {unused[0]}")
+        model = wrapped.merge_and_unload(safe_merge=True)
+    except (ValueError, RuntimeError, AttributeError, NotImplementedError, UserWarning) as problem:
+        kind = FtrunError if "NaN" in str(problem) else UserError
+        reason = " ".join(str(problem).split())[:300]
+        raise kind(f"PEFT cannot merge this adapter into {settings.model_dir}: {reason}") from None
+    return given_weights(base, {name: p.detach() for name, p in model.named_parameters()}, rows, "peft")

@@ -1,0 +1,74 @@
+"""`ftrun merge`: a servable model from a base and an adapter, whoever wrote the adapter."""
+
+import hashlib
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from ftrun import console
+from ftrun.base_model import fetch, load_part, model_folder
+from ftrun.errors import UserError
+from ftrun.export.card import write_card
+from ftrun.export.checks import check_shapes
+from ftrun.export.merge import ADAPTER_FILES, merged
+from ftrun.export.metadata import GENERATION, read_object, write_generation_config
+from ftrun.export.pipeline import commit, require_plain_weights, require_room, write_weights
+from ftrun.export.stored import StoredModel
+from ftrun.export.tokenizer_files import COMPANION_FILES, TOKENIZER_FILES, copy_companions, copy_files
+from ftrun.files import sha256_of
+from ftrun.settings import Settings
+from ftrun.storage import check_destination, deliver
+from ftrun.storage.publishing import require_apart
+from ftrun.storage.replacing import staged, written_by_ftrun
+from ftrun.storage.stores import store_at
+
+
+def find_adapter(location: str, settings: Settings) -> Path:
+    """The adapter at a location, or kept in its adapter/."""
+    root = fetch(location, settings.cache_folder)
+    for folder in (root, root / "adapter"):
+        if (folder / "adapter_config.json").is_file():
+            return folder
+    raise UserError(f"--adapter-dir: {location} has no adapter_config.json.")
+
+
+def named_base(adapter: Path) -> str:
+    if not (location := read_object(adapter / "adapter_config.json").get("base_model_name_or_path")):
+        raise UserError(f"the adapter in {adapter} does not name its base. Give it with --model-dir.")
+    return location
+
+
+def merge_alone(adapter: Path, settings: Settings) -> None:
+    require_apart(settings.output_dir, {"--adapter-dir": str(adapter)})
+    # The same merge has the same id, so that it may go on in its own output after a kill.
+    files = [adapter / name for name in ("adapter_config.json", *ADAPTER_FILES) if (adapter / name).is_file()]
+    identity = " ".join([settings.model_dir, settings.merge_base, *map(sha256_of, files)])
+    run_id = "merge-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
+    check_destination(settings, ours=run_id in written_by_ftrun(store_at(settings.output_dir)).values())
+    base = StoredModel(model_folder(settings), settings)
+    require_plain_weights(base, settings)
+
+    with staged(settings.local_output) as staging:
+        require_room(base, staging)
+        changes = merged(base, adapter, settings)
+        _write_text_side(base.folder, adapter, staging, settings, changes.vocab_rows)
+        digests = write_weights(base, changes, staging, settings, {})
+        check_shapes(StoredModel(staging, settings))
+        write_card(staging, base.folder, settings, story="The base with an adapter merged in.", datasets=[], tables={})
+        commit(staging, run_id, None, digests, {})
+    deliver(settings)
+
+
+def _write_text_side(base: Path, adapter: Path, folder: Path, settings: Settings, vocab_rows: int) -> None:
+    """A tokenizer that was saved with the adapter is the one it was trained with."""
+    copy_companions(base, folder)
+    stop_ids = []
+    if (adapter / "tokenizer_config.json").is_file():
+        copy_files(adapter, folder, [*TOKENIZER_FILES, *COMPANION_FILES])
+        tokenizer = load_part(AutoTokenizer, folder, settings, "adapter's tokenizer")
+        stop_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        if len(tokenizer) > vocab_rows:
+            console.warn(f"the adapter's tokenizer has {len(tokenizer)} tokens, but the model has {vocab_rows} rows.")
+    else:
+        copy_files(base, folder, TOKENIZER_FILES)
+    write_generation_config(adapter if (adapter / GENERATION).is_file() else base, folder, stop_ids, {})

@@ -1,0 +1,100 @@
+"""The config and generation config: the base's own files, edited only where training changed something.
+
+Saving them through transformers would rewrite them in its newest form, which older servers misread.
+"""
+
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.files import read_json, write_json
+
+GENERATION = "generation_config.json"
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = read_json(path)
+    except ValueError as problem:
+        raise UserError(f"{path} is not JSON: {problem}. Mend it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is not a JSON object. Mend it.")
+    return value
+
+
+def as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def write_config(
+    base: Path, folder: Path, *, token_ids: Mapping[str, int], vocab_rows: int | None, untied: bool, plain: bool
+) -> None:
+    """`plain` says that the weights are not quantised, whatever the base's were."""
+    original = read_object(base / "config.json")
+    config = deepcopy(original)
+    text = config.get("text_config") or config
+    for section in (config, text):
+        if section.get("use_cache") is False:
+            section["use_cache"] = True
+        if plain:
+            section.pop("quantization_config", None)
+        if untied:
+            section["tie_word_embeddings"] = False
+        if vocab_rows and (section is text or "vocab_size" in section):
+            section["vocab_size"] = vocab_rows
+        for key, token in token_ids.items():
+            if (section is text or key in section) and token not in as_list(section.get(key)):
+                section[key] = token
+    _write_if_changed(base / "config.json", original, config, folder)
+
+
+def write_generation_config(
+    base: Path, folder: Path, stop_ids: Sequence[int], token_ids: Mapping[str, int], *, quiet: bool = False
+) -> None:
+    source = base / GENERATION
+    original = read_object(source) if source.is_file() else None
+    config = read_object(base / "config.json") if (base / "config.json").is_file() else {}
+    sections = (config.get("text_config") or {}, config)
+    inherited = {key: section[key] for section in sections for key in TOKEN_KEYS if section.get(key) is not None}
+    generation = dict(inherited if original is None else original)
+    known = as_list(generation.get("eos_token_id"))
+    if not set(stop_ids) <= set(known):
+        generation["eos_token_id"] = list(dict.fromkeys([*stop_ids, *known]))
+    generation |= {key: token for key, token in token_ids.items() if key != "eos_token_id"}
+    if generation.get("use_cache") is False:
+        del generation["use_cache"]
+    if ignored := _without_effect(generation, source):
+        generation = {key: value for key, value in generation.items() if key not in ignored}
+        if not quiet:
+            console.warn(
+                f"{source} sets {', '.join(ignored)} in a way that transformers ignores and refuses to save. "
+                "The export leaves that out."
+            )
+    if generation != original:
+        generation.pop("_from_model_config", None)  # with it, config.json's stop token may win
+    _write_if_changed(source, original, generation, folder)
+
+
+def _without_effect(generation: dict[str, Any], source: Path) -> list[str]:
+    try:
+        GenerationConfig(**generation).validate(strict=True)
+    except (ValueError, TypeError) as problem:
+        if keys := re.findall(r"^- `(\w+)`", str(problem), re.MULTILINE):
+            return keys
+        raise UserError(f"{source} is not a valid generation config: {problem}\nMend it, or remove it.") from None
+    return []
+
+
+def _write_if_changed(source: Path, original: Any, value: Any, folder: Path) -> None:
+    if value == original:
+        shutil.copyfile(source, folder / source.name)
+    else:
+        write_json(folder / source.name, value)

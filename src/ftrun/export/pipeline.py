@@ -1,0 +1,168 @@
+"""From trained weights to an output folder: stage, check, and move into place."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ftrun import console
+from ftrun.base_model import model_folder
+from ftrun.data.trained_format import TrainedFormat
+from ftrun.errors import UserError
+from ftrun.export import checks
+from ftrun.export.card import base_hub_id, write_records
+from ftrun.export.merge import edited, merged
+from ftrun.export.metadata import write_config, write_generation_config
+from ftrun.export.shards import Changes, given_weights, write_model
+from ftrun.export.stored import StoredModel
+from ftrun.export.tokenizer_files import changed_token_ids, write_tokenizer
+from ftrun.export.trained import TrainedModel
+from ftrun.files import write_json
+from ftrun.settings import Settings, is_s3
+from ftrun.storage.manifest import MANIFEST, RUN_RECORDS, describe, new_manifest
+from ftrun.storage.replacing import staged
+from ftrun.storage.stores import LocalStore
+from ftrun.tensor_file import TensorSpec, write_tensors
+
+
+def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None:
+    """Do now all of the export that needs no trained weights, so that a fault costs seconds and not the run."""
+    folder = model_folder(settings)
+    with tempfile.TemporaryDirectory() as trial:
+        for kind, alone in _kinds_of_folder(settings).items():
+            write_tokenizer(Path(trial, kind or "root"), settings, tokenizer, format, alone=alone)
+        write_generation_config(folder, Path(trial), format.stop_token_ids, {})
+    base = StoredModel(folder, settings)
+    if settings.save_mode != "adapter":
+        require_plain_weights(base, settings, grown=format.vocab_size > base.vocab_rows)
+        require_room(base, settings.local_output)
+    elif not base_hub_id(settings):
+        console.warn(
+            f"the adapter will name {_base_name(settings)} as its base, which other machines may not find. "
+            "--base-model-id gives its Hub id."
+        )
+
+
+def _kinds_of_folder(settings: Settings) -> dict[str, bool]:
+    """The folders that get a tokenizer, and whether each is an adapter's. From it PEFT learns of added tokens."""
+    if settings.save_mode == "adapter":
+        return {"": True}
+    return {"": False, "adapter": True} if settings.uses_adapter else {"": False}
+
+
+def require_plain_weights(base: StoredModel, settings: Settings, *, grown: bool = False) -> None:
+    if not base.quantization or (settings.save_mode == "adapter_and_base" and not grown):
+        return
+    if (method := base.quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes" or (
+        settings.save_mode != "merged" or not settings.uses_adapter
+    ):
+        raise UserError(
+            f"MODEL_DIR: {settings.model_dir} is stored quantised ({method}), and cannot be written back changed.\n"
+            "Use its 16-bit original, or train an adapter with --save-mode adapter."
+        )
+
+
+def require_room(base: StoredModel, folder: Path) -> None:
+    needed = sum(spec.bytes for spec in base.tensors.values())
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    usage = shutil.disk_usage(existing)
+    if usage.total and usage.free < needed:  # some network mounts report no size at all
+        raise UserError(
+            f"the model needs {console.size(needed)} in {folder}, which has {console.size(usage.free)} free.\n"
+            "Make room, or choose another place (--work-dir, for an output on S3)."
+        )
+
+
+def export_model(
+    trained: TrainedModel, folder: Path, on_checked: Callable[[dict[str, Any]], None] | None = None
+) -> dict[str, Any]:
+    """Write the model into `folder` and return a report. If a check fails, what was there stays as it was."""
+    settings, format = trained.settings, trained.format
+    base = StoredModel(model_folder(settings), settings)
+    with staged(folder) as staging:
+        token_ids = changed_token_ids(settings, trained.tokenizer, format)
+        for kind, alone in _kinds_of_folder(settings).items():
+            write_tokenizer(staging / kind, settings, trained.tokenizer, format, alone=alone)
+            write_generation_config(base.folder, staging / kind, format.stop_token_ids, token_ids, quiet=True)
+
+        adapter, changes, digests, tensors = None, None, {}, 0
+        if settings.uses_adapter:
+            adapter = staging if settings.save_mode == "adapter" else staging / "adapter"
+            _write_adapter(trained, adapter)
+            tensors += checks.check_adapter(adapter, trained)
+        if settings.save_mode != "adapter":
+            changes = _changes(trained, base, adapter)
+            digests = write_weights(base, changes, staging, settings, token_ids)
+            exported = StoredModel(staging, settings)
+            if not exported.quantization:
+                checks.check_shapes(exported)
+                checks.check_finite(exported)
+            if settings.save_mode == "merged" and checks.must_have_learned(trained):
+                checks.check_changed(exported, base, changes)
+            tensors += len(exported.tensors)
+
+        if settings.save_mode == "merged":
+            probe = checks.check_loss(trained, staging, None, changes, base.dtype)
+        else:
+            probe = checks.check_loss(trained, staging if changes else base.folder, adapter, None, base.dtype)
+        write_records(staging, base.folder, trained, probe)
+        report = {
+            "save_mode": settings.save_mode,
+            "merge": changes.method if changes and settings.save_mode == "merged" else "none",
+            "merge_base": settings.merge_base,
+            "dtype": str(base.dtype).removeprefix("torch."),
+            "probe": probe,
+            "tensors_checked": tensors,
+            "bytes": sum(LocalStore(staging).sizes().values()),
+        }
+        if on_checked:
+            on_checked(report)
+        records = describe(folder, [name for name in RUN_RECORDS if (folder / name).is_file()], {})
+        commit(staging, trained.run_id, trained.step, digests, records)
+    return report
+
+
+def _changes(trained: TrainedModel, base: StoredModel, adapter: Path | None) -> Changes:
+    if adapter is None:
+        return given_weights(base, trained.weights, trained.vocab_rows, "none")
+    if trained.settings.save_mode == "merged":
+        return merged(base, adapter, trained.settings, trained.vocab_rows)
+    return edited(base, {}, trained.vocab_rows or base.vocab_rows)
+
+
+def write_weights(
+    base: StoredModel, changes: Changes, folder: Path, settings: Settings, token_ids: Mapping[str, int]
+) -> dict[str, str]:
+    """The shards and the config that describes them. Returns the shards' digests."""
+    stage = "merging" if settings.uses_adapter and settings.save_mode == "merged" else "writing"
+    digests = write_model(base, changes, folder, settings.max_shard_size, stage)
+    rows = changes.vocab_rows if changes.vocab_rows != base.vocab_rows else None
+    write_config(
+        base.folder, folder, token_ids=token_ids, vocab_rows=rows, untied=changes.untied, plain=bool(changes.names)
+    )
+    return digests
+
+
+def commit(staging: Path, run_id: str, step: int | None, digests: Mapping[str, str], records: dict[str, Any]) -> None:
+    names = list(LocalStore(staging).sizes())
+    for name in names:
+        with (staging / name).open("rb") as file:
+            os.fsync(file.fileno())
+    write_json(staging / MANIFEST, new_manifest(run_id, step, describe(staging, names, digests) | records))
+
+
+def _write_adapter(trained: TrainedModel, folder: Path) -> None:
+    """In the type it was trained in: it is small, and merging it again then gives the same model."""
+    assert trained.adapter_config is not None
+    config = trained.adapter_config | {"base_model_name_or_path": _base_name(trained.settings), "inference_mode": True}
+    write_json(folder / "adapter_config.json", config)
+    weights = dict(trained.weights)
+    specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
+    write_tensors(folder / "adapter_model.safetensors", specs, weights.__getitem__)
+
+
+def _base_name(settings: Settings) -> str:
+    location = settings.model_dir
+    return base_hub_id(settings) or (location if is_s3(location) else str(Path(location).absolute()))

@@ -1,0 +1,134 @@
+"""Writes a model as safetensors shards in its base's layout: the same stored names, types and extra tensors."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ftrun import console
+from ftrun.errors import FtrunError
+from ftrun.export.stored import Group, StoredModel
+from ftrun.files import write_json
+from ftrun.tensor_file import TensorSpec, write_tensors
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How a model differs from its base."""
+
+    names: Collection[str]  # The parameters that differ; tied ones by their first name.
+    value: Callable[[str, torch.dtype], torch.Tensor]  # Any parameter's new value, rounded once to a type.
+    vocab_rows: int
+    untied: bool = False  # The input and output embeddings were tied, and now differ.
+    method: str = "none"
+
+
+def given_weights(base: StoredModel, weights: Mapping[str, torch.Tensor], rows: int | None, method: str) -> Changes:
+    """The changes of a model whose every parameter is at hand."""
+    if unknown := [name for name in weights if name not in base.shapes]:
+        raise FtrunError(f"the trained model has {unknown[0]}, which the base's config has no place for.")
+    if missing := [name for name in base.shapes if name not in weights and name not in base.tied]:
+        raise FtrunError(f"the trained weights lack {missing[0]} ({len(missing)} missing in all).")
+
+    def value(name: str, dtype: torch.dtype) -> torch.Tensor:
+        return weights[name if name in weights else base.tied[name]].to(dtype)
+
+    untied = any(name in weights and not weights[name].equal(weights[base.tied[name]]) for name in base.tied)
+    return Changes(set(base.shapes), value, rows or base.vocab_rows, untied, method)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # The extremes carry any NaN or infinity, and cost no temporary the size of the tensor.
+    return not (tensor.is_floating_point() and tensor.numel()) or all(end.isfinite() for end in tensor.aminmax())
+
+
+def write_model(base: StoredModel, changes: Changes, folder: Path, shard_bytes: int, stage: str) -> dict[str, str]:
+    """Write the shards and their index. Returns each shard's SHA-256."""
+    layout = _Layout(base, changes)
+    shards: list[dict[str, TensorSpec]] = [{}]
+    room = shard_bytes
+    for name, spec in layout.specs.items():
+        if spec.bytes > room and shards[-1]:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = spec
+        room -= spec.bytes
+    numbered = [f"model-{index:05}-of-{len(shards):05}.safetensors" for index in range(1, len(shards) + 1)]
+    files = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+    total = sum(spec.bytes for spec in layout.specs.values())
+
+    with console.progress(stage, total, unit="bytes") as advance:
+
+        def produce(name: str) -> torch.Tensor:
+            advance(layout.specs[name].bytes)
+            return layout.producers[name]()
+
+        digests = {file: write_tensors(folder / file, specs, produce) for file, specs in files.items()}
+    if len(files) > 1:
+        weight_map = {name: file for file, specs in files.items() for name in specs}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+    return digests
+
+
+class _Layout:
+    """Each tensor of the output: its shape and type, known beforehand, and how to make it when its turn comes."""
+
+    def __init__(self, base: StoredModel, changes: Changes) -> None:
+        self.base, self.changes = base, changes
+        self.specs: dict[str, TensorSpec] = {}
+        self.producers: dict[str, Callable[[], torch.Tensor]] = {}
+        self._made: dict[str, torch.Tensor] = {}
+        resized = base.vocabulary_parameters() if changes.vocab_rows != base.vocab_rows else []
+        self.shapes = base.shapes | {name: (changes.vocab_rows, *base.shapes[name][1:]) for name in resized}
+        unwritten = {name: None for name in base.shapes if changes.untied or name not in base.tied}
+
+        # A quantised base's files are no pattern for plain weights, unless they are only being copied.
+        follow_base = not (base.quantization and changes.names)
+        for group in base.groups if follow_base else []:
+            if group.parameters[0] in unwritten and self._add_group(group):
+                for name in group.parameters:
+                    del unwritten[name]
+        for name in unwritten:
+            self.specs[name] = TensorSpec(self.shapes[name], base.dtype)
+            self.producers[name] = partial(self._value, name, base.dtype)
+        # Buffers, and parts that training never loads, such as a vision tower.
+        grouped = {stored for group in base.groups for stored in group.patterns}
+        for stored in base.tensors if follow_base else []:
+            if stored not in grouped:
+                self.specs[stored], self.producers[stored] = base.tensors[stored], partial(base.tensors.read, stored)
+
+    def _add_group(self, group: Group) -> bool:
+        changed = any(name in self.changes.names for name in group.parameters)
+        if changed and group.converter and not self.base.can_restore(group):
+            console.warn(f"{group.parameters[0]} cannot be put back into the base's layout, so it keeps that name.")
+            return False
+        for stored in group.patterns:
+            spec = self.base.tensors[stored]
+            if changed and not group.converter:
+                spec = TensorSpec(self.shapes[group.parameters[0]], spec.dtype)
+            self.specs[stored] = spec
+            self.producers[stored] = partial(self._changed, group, stored) if changed else partial(self._copy, stored)
+        return True
+
+    def _copy(self, stored: str) -> torch.Tensor:
+        tensor = self.base.tensors.read(stored)
+        if not (self.base.quantization or is_finite(tensor)):
+            raise FtrunError(f"{stored} in {self.base.folder} holds NaN or infinity, so nothing was exported.")
+        return tensor
+
+    def _changed(self, group: Group, stored: str) -> torch.Tensor:
+        dtype = self.specs[stored].dtype
+        if stored not in self._made:
+            self._made = self.base.to_stored(group, lambda name: self._value(name, dtype))
+        return self._made.pop(stored).to(dtype)
+
+    def _value(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.changes.value(name, dtype)
+        if tuple(tensor.shape) != self.shapes[name]:
+            raise FtrunError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {self.shapes[name]}.")
+        if not is_finite(tensor):
+            raise FtrunError(f"{name} holds NaN or infinity as {dtype}, so nothing was exported.")
+        return tensor

@@ -1,0 +1,98 @@
+"""Stand-ins for a finished training: real models and PEFT adapters whose weights were moved at random."""
+
+import json
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ftrun.data.trained_format import TrainedFormat
+from ftrun.export import Probe, TrainedModel
+from ftrun.settings import Settings
+
+IDS = [[1, 40, 41, 270, 280, 2, 1, 300, 301, 2], [1, 90, 2, 1, 265, 266, 267, 2]]
+
+
+def load(folder, **options):
+    """With plain transformers, which must find every weight and nothing else."""
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    assert not any(info.values()), info
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(model, extra=()):
+    return model(input_ids=torch.tensor([IDS[0] + list(extra)])).logits
+
+
+@torch.no_grad()
+def nudge(model, size=0.05):
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(torch.randn_like(parameter) * size)
+    return model.eval()
+
+
+def with_adapter(model, **options):
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return get_peft_model(model, LoraConfig(**defaults | options))
+
+
+def stored_tensors(folder):
+    return {name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **settings):
+    """The live model, and what the trainer would hand to the export."""
+    settings = Settings(model_dir=str(base), **{"method": "lora"} | settings)
+    model, tokenizer = load(base), AutoTokenizer.from_pretrained(base)
+    options, added = dict(lora or {}), []
+    if new_tokens:
+        tokenizer.add_tokens(list(new_tokens), special_tokens=True)
+        tokenizer.eos_token = new_tokens[-1]
+        added = tokenizer.convert_tokens_to_ids(list(new_tokens))
+        model.resize_token_embeddings(len(tokenizer))
+        layers = [model.get_input_embeddings()] + [model.get_output_embeddings()] * (not model.all_tied_weights_keys)
+        options["trainable_token_indices"] = {name: added for name, layer in model.named_modules() if layer in layers}
+    if template:
+        tokenizer.chat_template = template
+    if settings.uses_adapter:
+        model = nudge(with_adapter(model, **options), size)
+        weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+        config = json.loads(json.dumps(model.peft_config["default"].to_dict(), default=sorted))
+    else:
+        weights, config = {name: p.detach() for name, p in nudge(model, size).named_parameters()}, None
+
+    rows = [ids + added for ids in IDS]
+    labels = [[-100] * 3 + ids[3:] for ids in rows]
+    with torch.no_grad():
+        losses = [
+            model(input_ids=torch.tensor([ids]), labels=torch.tensor([targets])).loss.item() * (len(ids) - 3)
+            for ids, targets in zip(rows, labels, strict=True)
+        ]
+    return model, TrainedModel(
+        settings=settings,
+        weights=weights,
+        adapter_config=config,
+        vocab_rows=len(tokenizer) if added else None,
+        tokenizer=tokenizer,
+        format=TrainedFormat(
+            chat_template=tokenizer.chat_template,
+            template_changed=bool(template),
+            stop_token_ids=[tokenizer.eos_token_id],
+            added_token_ids=added,
+            special_token_ids=added,
+            tokenizer_changed=bool(added),
+            vocab_size=len(tokenizer),
+        ),
+        probe=Probe(rows, labels, sum(losses) / sum(len(ids) - 3 for ids in rows), "fp32"),
+        run_id="run-1",
+        step=2,
+        history=[
+            {"step": 1, "loss": 3.0, "learning_rate": 0.0, "tokens": 20, "target_tokens": 10},
+            {"step": 2, "loss": 1.0, "learning_rate": 1e-3, "tokens": 50, "target_tokens": 30},
+        ],
+        evaluations=[{"step": 0, "loss": 3.5, "perplexity": 33.1}, {"step": 2, "loss": 1.5, "perplexity": 4.5}],
+    )
