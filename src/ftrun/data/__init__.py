@@ -1,1 +1,7 @@
-"""Files -> examples -> tokens and labels -> cache."""
+"""Files -> rows -> conversations -> tokens and labels -> cache."""
+
+from ftrun.data.preparing import Prepared, describe, prepare
+from ftrun.data.store import Example, Examples
+from ftrun.data.trained_format import TrainedFormat
+
+__all__ = ["Example", "Examples", "Prepared", "TrainedFormat", "describe", "prepare"]

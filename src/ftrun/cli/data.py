@@ -1,0 +1,102 @@
+"""Show what would be trained on: counts, lengths, and examples with their targets marked."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from ftrun import console
+from ftrun.cli.parsing import add_settings, settings_from
+from ftrun.errors import UserError
+from ftrun.input_checks import check_inputs
+
+BAR_WIDTH = 40
+SHOWN_CHARACTERS = 600
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dump", type=Path, metavar="FILE", help='write {"input_ids", "labels"} lines, in file order')
+    parser.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: 3)")
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    check_inputs(settings)
+    if arguments.show < 0:
+        raise UserError("--show takes a whole number from 0.")
+
+    from ftrun.data import describe, prepare
+    from ftrun.data.sources import find_files
+
+    if (dump := arguments.dump) and dump.exists():
+        files = find_files(settings)
+        if dump.is_dir() or str(dump.resolve()) in {file.location for file in files.train + files.eval}:
+            raise UserError(f"--dump: {dump} is a folder or one of the data files. Give another name.")
+    prepared = prepare(settings)
+    describe(prepared)
+    if dump:
+        write_dump(prepared.train, dump)
+        console.say(f"Wrote {len(prepared.train):,} examples to {dump}.")
+    print_figures(prepared.stats)
+    print_examples(prepared.train, prepared.tokenizer, arguments.show)
+    return 0
+
+
+def write_dump(examples: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A pipe or a link, such as /dev/stdout, must be written to and not replaced.
+    in_place = path.is_symlink() or (path.exists() and not path.is_file())
+    target = path if in_place else path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with target.open("w") as file:
+            for ids, labels in examples:
+                file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
+        if not in_place:
+            target.replace(path)
+    finally:
+        if not in_place:
+            target.unlink(missing_ok=True)
+
+
+def print_figures(stats: dict[str, Any]) -> None:
+    print(f"{'schema':<15}" + ", ".join(f"{name} ({rows:,})" for name, rows in stats["schemas"].items()))
+    print(f"{'format':<15}{stats['format']}")
+    for name in ("rows", "examples", "eval_examples", "tokens", "target_tokens", "cut", "dropped", "skipped"):
+        print(f"{name.replace('_', ' '):<15}{stats[name]:,}")
+    print(f"\nTokens in an example (MAX_SEQ_LEN {stats['max_seq_len']:,}; the longest row has {stats['longest']:,})")
+    edges, counts = stats["histogram"]["edges"], stats["histogram"]["counts"]
+    for low, high, count in zip(edges, edges[1:], counts, strict=False):
+        bar = "#" * -(-count * BAR_WIDTH // max(counts))
+        limit = f"  <- MAX_SEQ_LEN, {stats['cut']:,} cut" if high == stats["max_seq_len"] else ""
+        print(f"{low:>7,} - {high - (high < edges[-1]):<7,} {bar:<{BAR_WIDTH}} {count:,}{limit}")
+
+
+def print_examples(examples: Any, tokenizer: Any, count: int) -> None:
+    screen = Console(highlight=False, soft_wrap=True)
+    coloured = screen.is_terminal and not screen.no_color and screen.color_system
+    for index in range(min(count, len(examples))):
+        ids, labels = examples[index]
+        text = Text()
+        for is_target, run in groupby(zip(ids.tolist(), labels, strict=True), key=lambda pair: pair[1] >= 0):
+            words = _printable(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
+            text.append(f"[[{words}]]" if is_target and not coloured else words, "green" if is_target else "dim")
+        legend = "green" if coloured else "[[in brackets]]"
+        title = f"{examples.origin(index)}: {len(ids):,} tokens, {examples.target_counts[index]:,} targets ({legend})"
+        screen.print(Text(f"\n{_printable(title)}", "bold"), text, sep="\n")
+
+
+def _printable(text: str) -> str:
+    """Shortened in the middle, and with nothing that could drive the terminal."""
+    if len(text) > SHOWN_CHARACTERS:
+        text = f"{text[: SHOWN_CHARACTERS // 2]} [...] {text[-SHOWN_CHARACTERS // 2 :]}"
+    encoding = sys.stdout.encoding or "utf-8"
+    return CONTROL.sub(lambda found: repr(found[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)

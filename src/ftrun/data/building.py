@@ -1,0 +1,143 @@
+"""One pass over the files: read, encode on all cores, join plain text, count and write."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from ftrun import console
+from ftrun.data import workers
+from ftrun.data.encoding import Encoded, Encoder
+from ftrun.data.reading import read_rows
+from ftrun.data.rows import BadFile, BadRow, Row
+from ftrun.data.sources import DataFile
+from ftrun.data.store import Origin, Writer, place
+from ftrun.errors import UserError
+
+BATCH_ROWS = 256
+BATCH_BYTES = 2**20
+TOKEN_BYTES = 4
+
+
+class Build:
+    def __init__(self, files: Sequence[DataFile], encoder: Encoder, block_size: int, needed: int | None) -> None:
+        self.files, self.encoder, self.needed = files, encoder, needed
+        self.names = [file.name for file in files]
+        self.block_bytes = block_size * TOKEN_BYTES
+        self.schemas: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
+        self.firsts: dict[str, Origin] = {}
+        self.notes: list[set[str]] = [set() for _ in files]
+        self.first_problem, self.longest = "", 0
+        self.unjoined = bytearray()
+        self.block_origin: Origin = (0, 0, 0)
+
+    def __call__(self, writer: Writer) -> dict[str, Any]:
+        self.writer = writer
+        writer.watched = sorted(self.encoder.special_ids)
+        with (
+            console.progress("tokenising", None, unit="rows") as advance,
+            closing(workers.in_order(self.encoder.encode, self._batches())) as results,
+        ):
+            for (origins, failure), encoded in results:
+                for origin, result in zip(origins, encoded, strict=True):
+                    if not self._has_enough():
+                        self._take(origin, result)
+                advance(len(origins))
+                if self._has_enough():
+                    break
+                if failure:
+                    raise failure
+        self._write_last_blocks()
+        if not writer.count:
+            raise UserError(self._why_empty())
+        return {
+            "schemas": self.schemas,
+            "counts": self.counts,
+            "firsts": self.firsts,
+            "first_problem": self.first_problem,
+            "longest": self.longest,
+            "notes": [(index, note) for index, notes in enumerate(self.notes) for note in sorted(notes)],
+        }
+
+    def _rows(self) -> Iterator[tuple[Origin, Row]]:
+        for index, file in enumerate(self.files):
+            try:
+                for row in read_rows(file.name, file.open, self.encoder.schemas.columns, self.notes[index]):
+                    yield (index, row.number, row.unit), row
+            except BadFile as problem:
+                raise UserError(f"{place(self.names, (index, problem.line, 0))}: {problem}.") from None
+
+    def _batches(self) -> Iterator[tuple[tuple[list[Origin], UserError | None], list[Row]]]:
+        """A broken file travels with the rows before it, so that reading ahead never changes the outcome."""
+        origins: list[Origin] = []
+        rows: list[Row] = []
+        size, failure = 0, None
+        try:
+            for origin, row in islice(self._rows(), self.encoder.settings.row_limit):
+                origins.append(origin)
+                rows.append(row)
+                size += len(row.value if isinstance(row.value, bytes) else str(row.value))
+                if len(rows) == BATCH_ROWS or size > BATCH_BYTES or isinstance(row.value, BadRow):
+                    yield (origins, None), rows
+                    origins, rows, size = [], [], 0
+        except UserError as problem:
+            failure = problem
+        yield (origins, failure), rows
+
+    def _has_enough(self) -> bool:
+        return self.writer.count == self.needed
+
+    def _count(self, name: str, origin: Origin) -> None:
+        self.counts[name] += 1
+        self.firsts.setdefault(name, origin)
+
+    def _take(self, origin: Origin, result: Encoded | BadRow) -> None:
+        self.counts["rows"] += 1
+        if isinstance(result, BadRow):
+            if not self.encoder.settings.skip_bad_rows:
+                raise UserError(f"{place(self.names, origin)}: {result}, or pass --skip-bad-rows.")
+            self._count("skipped", origin)
+            self.first_problem = self.first_problem or str(result)
+            return
+        self.schemas[result.schema] += 1
+        if not result.to_join:
+            self.longest = max(self.longest, result.full_length)
+        if not result.targets:
+            self._count("dropped", origin)
+            return
+        for flag in result.flags:
+            self._count(flag, origin)
+        if not result.to_join:
+            self.writer.add(result.input_ids, result.labels, result.targets, origin)
+            return
+        if not self.unjoined:
+            self.block_origin = origin
+        self.unjoined += result.input_ids
+        # Two tokens are held back, as a last block of one would have no target.
+        while len(self.unjoined) >= self.block_bytes + 2 * TOKEN_BYTES and not self._has_enough():
+            self._write_block(self.block_bytes)
+            self.block_origin = origin
+
+    def _write_last_blocks(self) -> None:
+        if len(self.unjoined) > self.block_bytes:
+            self._write_block(len(self.unjoined) - 2 * TOKEN_BYTES)
+        self._write_block(len(self.unjoined))
+
+    def _write_block(self, size: int) -> None:
+        block = bytes(self.unjoined[:size])
+        del self.unjoined[:size]
+        if size > TOKEN_BYTES and not self._has_enough():
+            self.writer.add(block, block, size // TOKEN_BYTES - 1, self.block_origin)
+
+    def _why_empty(self) -> str:
+        where = self.names[0] + (f" and {len(self.names) - 1} more" if len(self.names) > 1 else "")
+        lines = [f"{where}: no example is left of {self.counts['rows']:,} rows."]
+        if skipped := self.counts["skipped"]:
+            lines.append(f"{skipped:,} are broken. {place(self.names, self.firsts['skipped'])}: {self.first_problem}.")
+        if dropped := self.counts["dropped"]:
+            too_long = self.longest > self.encoder.max_length
+            advice = f" within {self.encoder.max_length:,} tokens. Raise MAX_SEQ_LEN" if too_long else ""
+            lines.append(f"{dropped:,} have no response to learn{advice}.")
+        return "\n".join(lines) if self.counts["rows"] else f"{where}: there are no rows."

@@ -1,0 +1,123 @@
+"""Settings -> examples, from the cache where it has them."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ftrun import base_model
+from ftrun.data import summary
+from ftrun.data.building import Build
+from ftrun.data.encoding import Encoder
+from ftrun.data.formatting import Format, context_length
+from ftrun.data.reading import suffix_of
+from ftrun.data.sources import DataFile, find_files
+from ftrun.data.store import Examples, Writer, cached
+from ftrun.data.trained_format import TrainedFormat
+from ftrun.errors import UserError
+from ftrun.files import sha256_of
+from ftrun.input_checks import check_inputs
+from ftrun.settings import Settings
+
+STREAMED_VALIDATION_EXAMPLES = 1000
+SETTINGS_IN_KEY = {"input_key", "output_key", "system_prompt_mode", "join_text", "train_on_prompts", "skip_bad_rows"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Examples
+    eval: Examples | None
+    tokenizer: Any
+    format: TrainedFormat
+    stats: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def prepare(settings: Settings, *, needed: int | None = None) -> Prepared:
+    """The run's examples in file order. Safe to call from many processes at once.
+
+    With `settings.streaming`, reading stops after `needed` examples; otherwise `needed` has no effect.
+    """
+    check_inputs(settings)
+    files = find_files(settings)
+    config = base_model.load_config(settings)
+    eos_id = getattr(config.get_text_config(), "eos_token_id", None)
+    format = Format(settings, base_model.load_tokenizer(settings), eos_id)
+    max_length = min(settings.max_seq_len, context_length(config) or settings.max_seq_len)
+    block_size = min(settings.block_size or max_length, max_length)
+    encoder = Encoder(format, max_length)
+    recipe = _recipe(format, max_length, block_size)
+    root = settings.cache_folder / "tokens"
+
+    def tokenised(part: list[DataFile], most: int | None) -> Examples:
+        key = [recipe, most, [(suffix_of(file.name), file.identity()) for file in part]]
+        build = Build(part, encoder, block_size, most)
+        return cached(root, key, build.names, build, rebuild=settings.rebuild_cache)
+
+    step_examples = settings.global_batch_size or settings.batch_size * settings.grad_accum
+    needed = (needed or (settings.max_steps or 1) * step_examples) if settings.streaming else None
+    whole = train = tokenised(files.train, needed)
+    capped = settings.streaming and not settings.eval_dataset
+    held_out = tokenised(files.eval, STREAMED_VALIDATION_EXAMPLES if capped else None) if files.eval else None
+    notes = summary.notes(format, whole, files.left_out, max_length)
+    warnings = summary.warnings(format, whole, max_length)
+    if held_out is not None:
+        warnings += [f"held-out data: {text}" for text in summary.row_warnings(held_out, max_length)]
+        if capped and len(held_out) == STREAMED_VALIDATION_EXAMPLES:
+            notes.append(f"When streaming, evaluation uses the validation split's first {len(held_out):,} examples.")
+    if settings.eval_fraction:
+        train, held_out = _hold_out(whole, settings, root)
+    return Prepared(
+        train=train,
+        eval=held_out,
+        tokenizer=format.tokenizer,
+        format=format.trained(whole.record["counts"], whole.record["seen"]),
+        stats=summary.stats(format, whole, train, held_out, max_length),
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def _recipe(format: Format, max_length: int, block_size: int) -> list[Any]:
+    """All that decides the tokens, other than the data. This package's own code is part of that."""
+    tokenizer, settings = format.tokenizer, format.settings
+    if tokenizer.is_fast:
+        vocabulary = tokenizer.backend_tokenizer.to_str()
+    else:
+        folder = base_model.model_folder(settings, weights=False)
+        paths = [folder / name for name in [*tokenizer.vocab_files_names.values(), "tokenizer_config.json"]]
+        vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), [sha256_of(p) for p in paths if p.is_file()]])
+    return [
+        [sha256_of(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [version("transformers"), version("tokenizers"), type(tokenizer).__name__, tokenizer.split_special_tokens],
+        [hashlib.sha256(vocabulary.encode()).hexdigest(), tokenizer.special_tokens_map, settings.add_tokens],
+        [format.name, format.template, format.system, format.bos, max_length, block_size, settings.row_limit],
+        settings.model_dump(include=SETTINGS_IN_KEY),
+    ]
+
+
+def _hold_out(whole: Examples, settings: Settings, root: Path) -> tuple[Examples, Examples]:
+    count = max(1, round(len(whole) * settings.eval_fraction))
+    if count >= len(whole):
+        raise UserError(f"--eval-fraction {settings.eval_fraction:g} leaves none of {len(whole)} examples to train on.")
+    # NumPy promises that RandomState, unlike its newer generators, gives the same numbers in every version.
+    order = np.random.RandomState(settings.order_seed % 2**32).permutation(len(whole))
+
+    def part(name: str, indices: np.ndarray) -> Examples:
+        def build(writer: Writer) -> dict[str, Any]:
+            whole.copy_to(writer, np.sort(indices))
+            return {}
+
+        key = [whole.folder.name, whole.fingerprint(), name, count, settings.order_seed]
+        return cached(root, key, whole.names, build, rebuild=settings.rebuild_cache)
+
+    return part("train", order[count:]), part("eval", order[:count])
+
+
+def describe(prepared: Prepared) -> None:
+    summary.show(prepared.stats, prepared.notes, prepared.warnings)

@@ -1,0 +1,167 @@
+"""Examples on disk, and the cache that holds them."""
+
+import hashlib
+import json
+import os
+import shutil
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ftrun import console
+from ftrun.data.rows import UNITS
+from ftrun.files import read_json, write_json
+
+INT32 = np.dtype("<i4")
+HASHED = ("lengths", "input_ids", "labels")
+COLUMNS = (*HASHED, "target_counts", "origins")
+
+Origin = tuple[int, int, int]  # The file's index, the line's or row's number, and the index of that unit.
+
+
+class Example(NamedTuple):
+    input_ids: np.ndarray
+    labels: np.ndarray  # Not shifted; -100 where there is no loss.
+
+
+def place(names: Sequence[str], origin: Sequence[int]) -> str:
+    file, number, unit = origin
+    return f"{names[file]}, {UNITS[unit]} {number}" if number else names[file]
+
+
+class Examples:
+    """Memory-mapped examples, in file order."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self.folder, self.names = folder, names
+        self.record: dict[str, Any] = read_json(folder / "record.json")
+        self.columns = {name: _mapped(folder / name) for name in COLUMNS}
+        self.lengths, self.target_counts = self.columns["lengths"], self.columns["target_counts"]
+        self._starts = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Examples, (self.folder, self.names)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        tokens = slice(self._starts[index], self._starts[index + 1])
+        return Example(*(self.columns[name][tokens].astype(np.int64) for name in Example._fields))
+
+    def origin(self, index: int) -> str:
+        return place(self.names, self.columns["origins"].reshape(-1, 3)[index].tolist())
+
+    def fingerprint(self, count: int | None = None) -> str:
+        """Identifies the tokens and labels of the first `count` examples.
+
+        Checkpoints store it, so the definition must never change: the SHA-256 of three SHA-256 digests, those of
+        all lengths, all tokens and all labels as little-endian int32.
+        """
+        if count is None or count >= len(self):
+            return self.record["fingerprint"]
+        ends = (count, self._starts[count], self._starts[count])
+        return _combined([hashlib.sha256(self.columns[n][:end].data) for n, end in zip(HASHED, ends, strict=True)])
+
+    def copy_to(self, writer: "Writer", indices: np.ndarray) -> None:
+        origins = self.columns["origins"].reshape(-1, 3)
+        for index in indices:
+            tokens = slice(self._starts[index], self._starts[index + 1])
+            ids, labels = (self.columns[name][tokens].tobytes() for name in Example._fields)
+            writer.add(ids, labels, self.target_counts[index], origins[index].tolist())
+
+
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.memmap(path, INT32, "r")) if path.stat().st_size else np.empty(0, INT32)
+
+
+def _combined(hashes: list[Any]) -> str:
+    return hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest()
+
+
+class Writer:
+    FLUSH_BYTES = 2**22
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.count = 0
+        self.files = {name: stack.enter_context((folder / name).open("wb")) for name in COLUMNS}
+        self.hashes = {name: hashlib.sha256() for name in HASHED}
+        self.pending = {name: array("i") for name in COLUMNS}
+        self.watched: list[int] = []
+        self.seen: set[int] = set()  # Those of the watched tokens that occur.
+
+    def add(self, input_ids: bytes, labels: bytes, targets: int, origin: Sequence[int]) -> None:
+        pending = self.pending
+        pending["input_ids"].frombytes(input_ids)
+        pending["labels"].frombytes(labels)
+        pending["lengths"].append(len(input_ids) // 4)
+        pending["target_counts"].append(targets)
+        pending["origins"].extend(origin)
+        self.count += 1
+        if len(pending["labels"]) * 4 > self.FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        self.seen.update(np.compress(np.isin(self.watched, self.pending["input_ids"]), self.watched).tolist())
+        for name, values in self.pending.items():
+            content = np.asarray(values, INT32).tobytes()
+            self.files[name].write(content)
+            if name in HASHED:
+                self.hashes[name].update(content)
+        self.pending = {name: array("i") for name in COLUMNS}
+
+    def finish(self) -> dict[str, Any]:
+        self.flush()
+        for file in self.files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        sizes = {name: file.tell() for name, file in self.files.items()}
+        return {"fingerprint": _combined(list(self.hashes.values())), "sizes": sizes, "seen": sorted(self.seen)}
+
+
+def cached(
+    root: Path, key: Any, names: Sequence[str], build: Callable[[Writer], dict[str, Any]], *, rebuild: bool = False
+) -> Examples:
+    """The entry for `key`, built by one process while the others wait. An entry is there whole or not at all."""
+    folder = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+    root.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=5)
+    except Timeout:
+        console.say("Waiting for another process that is tokenising the same data.")
+        lock.acquire()
+    try:
+        if rebuild or not _is_whole(folder):
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                with ExitStack() as stack:
+                    writer = Writer(partial, stack)
+                    record = build(writer) | writer.finish()
+                # File by file with the record last: on NFS, a folder with mapped files cannot be removed.
+                folder.mkdir(exist_ok=True)
+                (folder / "record.json").unlink(missing_ok=True)
+                for name in COLUMNS:
+                    (partial / name).replace(folder / name)
+                write_json(folder / "record.json", record)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        return Examples(folder, names)
+    finally:
+        lock.release()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = read_json(folder / "record.json")["sizes"]
+        return all((folder / name).stat().st_size == sizes[name] for name in COLUMNS)
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
