@@ -2,10 +2,12 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from itertools import compress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ftrun.data.formatting import Format
+from ftrun.data.messages import reasoning_of
 from ftrun.data.rows import BadRow, Row
 from ftrun.data.schemas import IGNORED, Conversation, Pair, Sample, Schemas, Text, Tokens
 from ftrun.data.turns import Span
@@ -100,17 +102,19 @@ class Encoder:
                 flags.add("special_token_rows")
             if message["role"] == "system":
                 flags.add("system_rows")
-        for reply, (start, end), has_loss in zip(replies, spans, trained, strict=True):
+        targets = []
+        for reply, pieces in compress(zip(replies, spans, strict=True), trained):
+            targets += pieces
+            learned = "".join([text[start:end] for start, end in pieces])
             if "tool_calls" in reply:
                 flags.add("tool_rows")
-            reasoning = reply.get("reasoning_content") or reply["content"].rpartition("</think>")[0]
-            if has_loss and reasoning.replace("<think>", "").strip() not in text[start:end]:
+            if reasoning_of(reply) not in learned:
                 flags.add("reasoning_lost")
-            if has_loss and reply["content"].rpartition("</think>")[2].strip() not in text[start:end]:
+            if reply["content"].rpartition("</think>")[2].strip() not in learned:
                 flags.add("words_lost")
-        if any(str(tool.get("function", tool).get("name", "")) not in text[: spans[-1][0]] for tool in sample.tools):
+        if any(str(tool.get("function", tool).get("name", "")) not in text[: targets[-1][0]] for tool in sample.tools):
             flags.add("tools_lost")
-        return text, [span for span, has_loss in zip(spans, trained, strict=True) if has_loss], sorted(flags)
+        return text, targets, sorted(flags)
 
     def _finish(self, draft: Draft, token_ids: list[int], encoding: Any) -> Encoded:
         sample = draft.sample

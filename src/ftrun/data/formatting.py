@@ -58,10 +58,10 @@ class Format:
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         added |= dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self.special_ids = {text: index for text, index in added.items() if text.strip()}
-        self.special = _any_of(list(self.special_ids))
+        self.special = any_of(list(self.special_ids))
         # Tokens such as <think> belong in messages, and so do those that the user added.
         reserved = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self.reserved = _any_of([text for text in reserved if text.strip() and text not in settings.add_tokens])
+        self.reserved = any_of([text for text in reserved if text.strip() and text not in settings.add_tokens])
         first = tokenizer("a", add_special_tokens=True)["input_ids"]
         self.bos = tokenizer.bos_token if len(first) > 1 and first[0] == tokenizer.bos_token_id else ""
         self.system = read_text(settings.system_prompt_file) if settings.system_prompt_file else settings.system_prompt
@@ -136,12 +136,7 @@ class Format:
 
     @cached_property
     def lacks_stop(self) -> bool:
-        return (
-            self._turns_of(
-                templates.adapted(self.template, system=self.system) if not self.refuses_system else self.template
-            ).stop
-            is None
-        )
+        return self._turns_of(self.template).stop is None
 
     def _adapted(self, *, system_rows: bool) -> str:
         cannot_send = self.refuses_system or self.settings.system_prompt_mode == "prefix"
@@ -158,12 +153,12 @@ class Format:
         template, stops = base, []
         if counts.get("templated"):
             template = self._adapted(system_rows=bool(counts.get("system_rows")))
-            stops = [self.turns.stop, self.turns.call_stop if counts.get("tool_rows") else None]
+            stops = self.turns.stops(with_calls=bool(counts.get("tool_rows")))
         if counts.get("untemplated"):
             stops.append(self.tokenizer.eos_token)
         if template != base:
             self.tokenizer.chat_template = template
-        stop_ids = [self.special_ids[stop] for stop in dict.fromkeys(stops) if stop]
+        stop_ids = [self.special_ids[stop] for stop in dict.fromkeys(stops)]
         return TrainedFormat(
             chat_template=template,
             template_changed=template != base,
@@ -175,5 +170,5 @@ class Format:
         )
 
 
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
+def any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -146,6 +146,11 @@ def _tool_call(value: Any, label: str) -> dict[str, Any]:
     }
 
 
+def reasoning_of(message: Message) -> str:
+    inline = message["content"].rpartition("</think>")[0].replace("<think>", "", 1)
+    return (message.get("reasoning_content") or inline).strip()
+
+
 def tools_of(value: Any) -> list[dict[str, Any]]:
     tools = []
     for item in list_of(value, '"tools"'):

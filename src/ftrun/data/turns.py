@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ftrun.data.messages import Message
+from ftrun.data.messages import Message, reasoning_of
 from ftrun.data.rows import BadRow
 
 Span = tuple[int, int]
@@ -21,6 +21,9 @@ Render = Callable[[list[Message], Tools, bool], str]
 
 MARK = re.compile(r"zQ(\d+)([ab])Qz")
 STAND_IN = re.compile(r"zQ(\d+)Qz")
+# The break in an empty <think> block is one token with the prompt's own, and the prompt's when thinking is off.
+EMPTY_THOUGHT = re.compile(r"(?<=<think>\n)\n(?=</think>)")
+RESULT_CLOSING = 32  # The most characters that close a tool's result.
 OTHER_TEMPLATE = "Give a --chat-template that can render it"
 PROBE_TOOL = {
     "type": "function",
@@ -34,7 +37,7 @@ PROBE_TOOL = {
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]  # One for each assistant message.
+    spans: list[list[Span]]  # For each assistant message. Nearly always it is in one piece.
 
 
 def stand_ins(*roles: str) -> list[Message]:
@@ -54,10 +57,12 @@ class Turns:
             if "zQ0Qz" not in text or "zQ1Qz" not in text:
                 raise BadRow(f"the chat template leaves out the messages' text.\n{OTHER_TEMPLATE}")
         between, last = _between(text, "zQ1Qz", "zQ2Qz"), _after(render(probe[:2], [], False), "zQ1Qz")
-        cue = _after(render(probe[:1], [], True), "zQ0Qz")
+        cue, uncued = (_after(render(probe[:1], [], cued), "zQ0Qz") for cued in (True, False))
         opening = self._shared(cue, _between(text, "zQ0Qz", "zQ1Qz"))
-        self.header = opening[len(self._shared(opening, _after(render(probe[:1], [], False), "zQ0Qz"))) :]
+        self.header = opening[len(self._shared(opening, uncued)) :]
         closing = special.findall(self._shared(last, between).removesuffix(self.header))
+        if cue == uncued and eos not in closing:
+            closing = closing[:1]  # Some templates end in a generation prompt whether asked to or not.
         # Where nothing closes the last turn, as in GLM, the model stops by opening the next speaker's.
         self.open_ended = not special.search(last)
         if closing:
@@ -67,6 +72,16 @@ class Turns:
             self.stop = next(iter(special.findall(last)), self.earlier_stop)
         self.string_arguments, self.call_ids, self.call_stop = False, False, self.stop
         self._probe_tool_calls()
+
+    def stops(self, *, with_calls: bool) -> list[str]:
+        """The tokens at which generation must stop."""
+        question, reply = stand_ins("user", "assistant")
+        thinking = _between(
+            self.render([question, reply | {"reasoning_content": "zQ9Qz"}], [], False), "zQ9Qz", "zQ1Qz"
+        )
+        # gpt-oss ends earlier turns with the token that also ends its reasoning, and goes on after that.
+        earlier = None if self.earlier_stop and self.earlier_stop in thinking else self.earlier_stop
+        return [stop for stop in (self.stop, earlier, self.call_stop if with_calls else None) if stop]
 
     def _probe_tool_calls(self) -> None:
         call = {"type": "function", "function": {"name": "probe", "arguments": {"key": "zQ9Qz"}}}
@@ -131,30 +146,55 @@ class Turns:
     def locate(self, messages: list[Message], tools: Tools, text: str) -> Rendered:
         """The general way, which `find` skips where it can."""
         marked, places = self._places(messages, tools, text)
-        spans: list[Span] = []
+        spans: list[list[Span]] = []
         cues: dict[str, str] = {}
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            start = spans[-1][1] if spans else 0
+            is_last = index == len(messages) - 1
+            start = spans[-1][-1][1] if spans else 0
             if index - 1 in places:
                 start, role = places[index - 1][1], messages[index - 1]["role"]
                 if role not in cues or not text.startswith(cues[role], start):
                     cues[role] = _after(self.render(marked[:index], tools, True), f"zQ{index - 1}bQz")
+                if is_last:
+                    text = text[:start] + self._with_reasoning(message, cues[role], text[start:])
                 start += len(self._shared(cues[role], text[start : start + len(cues[role]) + 64]))
-            following = (place[0] for later, place in places.items() if later > index and place[0] >= start)
-            limit = min(following, default=len(text))
-            if index - 1 not in places and (at := text.find(self.header, start, limit)) >= 0:
-                start = at + len(self.header)
-            is_last = index == len(messages) - 1
             if is_last and self.open_ended:
                 text += (self.call_stop if "tool_calls" in message else self.stop) or ""
-                limit = len(text)
+            following = (place[0] for later, place in places.items() if later > index and place[0] >= start)
+            limit = min(following, default=len(text))
+            if (at := text.find(self.header, start, limit)) == start or (at >= 0 and index - 1 not in places):
+                start = at + len(self.header)
+            if empty_thought := EMPTY_THOUGHT.match(text, start):
+                start = empty_thought.end()
             end = self._end(message, text, start, limit, is_last)
             if any(call["function"]["name"] not in text[start:end] for call in message.get("tool_calls", ())):
                 raise BadRow(f"the chat template leaves out a tool call of message {index + 1}.\n{OTHER_TEMPLATE}")
-            spans.append((start, end))
+            spans.append([(start, end)])
+            if "tool_calls" in message and (words := message["content"].strip()) not in text[start:end]:
+                spans[-1] += self._words_after_results(words, messages, index, places, text)
         return Rendered(text, spans)
+
+    def _with_reasoning(self, message: Message, cue: str, turn: str) -> str:
+        """DeepSeek-R1 prompts with <think> yet strips all reasoning, so its own text would teach it not to think."""
+        reasoning = reasoning_of(message)
+        if not cue.rstrip().endswith("<think>") or reasoning in turn:
+            return turn
+        reply = turn[len(self._shared(cue, turn)) :].lstrip().removeprefix("</think>").lstrip()
+        return f"{cue}{reasoning}\n</think>\n\n{reply}"
+
+    def _words_after_results(
+        self, words: str, messages: list[Message], index: int, places: dict[int, Span], text: str
+    ) -> list[Span]:
+        """Gemma 4 puts what a turn says beside its calls after the tools' results."""
+        while index + 1 < len(messages) and messages[index + 1]["role"] == "tool":
+            index += 1
+        after = places[index][1] if index in places else len(text)
+        if (start := text.find(words, after, after + len(words) + RESULT_CLOSING)) < 0:
+            return []
+        end = start + len(words)
+        return [(start, end + len(self.stop) if self.stop and text.startswith(self.stop, end) else end)]
 
     def _places(self, messages: list[Message], tools: Tools, text: str) -> tuple[list[Message], dict[int, Span]]:
         """Where in `text` the words of each message other than the assistant's start and end."""
@@ -176,7 +216,7 @@ class Turns:
 
     def _end(self, message: Message, text: str, start: int, limit: int, is_last: bool) -> int:
         expected = self.call_stop if "tool_calls" in message else self.stop if is_last else self.earlier_stop
-        for stop in filter(None, (expected, self.stop, self.call_stop)):
+        for stop in filter(None, (expected, self.stop, self.earlier_stop, self.call_stop)):
             if ends := [start + found.end() for found in re.finditer(re.escape(stop), text[start:limit])]:
                 quoted = json.dumps(message, ensure_ascii=False, default=str).count(stop)
                 return ends[min(quoted, len(ends) - 1)]
@@ -202,7 +242,7 @@ class Layout:
         found = list(STAND_IN.finditer(rendered.text))
         # Each edge of a span is so many messages and so many of the template's characters into the text.
         self.edges = []
-        for edge in (edge for span in rendered.spans for edge in span):
+        for edge in (edge for (span,) in rendered.spans for edge in span):
             before = [len(slot[0]) for slot in found if slot.end() <= edge]
             self.edges.append((len(before), edge - sum(before)))
 
@@ -214,7 +254,7 @@ class Layout:
                     return None  # It may begin with a tag that is part of the generation prompt, such as <think>.
                 lengths = list(accumulate(map(len, filling), initial=0))
                 edges = [lengths[count] + own for count, own in self.edges]
-                return Rendered(text + self.appended, list(zip(edges[::2], edges[1::2], strict=True)))
+                return Rendered(text + self.appended, [[span] for span in zip(edges[::2], edges[1::2], strict=True)])
         return None
 
 
