@@ -1,5 +1,6 @@
 """Chooses the profile and the fastest settings that fit, and says what would fit when nothing does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from ftrun.planning.memory import PROCESS_BYTES, Estimate, Layout
 from ftrun.planning.model_shape import ModelShape, read_shape
 from ftrun.planning.placement import SHARDED, Placement, counted, placement_notes, placements
 from ftrun.planning.plan import Plan, Precision
-from ftrun.planning.profiles import ENGINES, with_own_profile
+from ftrun.planning.profiles import ENGINES, named_profile, with_own_profile
 from ftrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def make_plan(
 
 def under_launcher(settings: Settings, started: dict[str, object]) -> tuple[Settings, list[str]]:
     # A launcher that starts plain ranks leaves the engine open; ftrun can shard them all the same.
-    if settings.profile and started.get("profile") in ("single", "ddp"):
+    if settings.profile and started.get("profile") in ("single", "ddp", named_profile(settings)):
         del started["profile"]
     notes = [
         f"The launcher's {name} ({value}) is used, not the {getattr(settings, name)} of the settings."
@@ -103,10 +104,10 @@ def fastest(
     budgets = budgets_for(settings, layout, share=min(examples * longest, max(longest, int(2 * examples * mean))))
     busy = GPU_BUSY_BUDGET * (2 if placement.profile in SHARDED else 1)
     modest = [budget for budget in budgets if budget <= busy] or budgets[-1:]
-    counts = recompute_counts(settings, len(shape.layers))
+    counts = recompute_counts(settings, shape)
     options = [replace(layout, budget=modest[0], recompute_layers=count) for count in counts]
     options += [replace(options[-1], budget=budget) for budget in modest[1:]]
-    layout = next(filter(has_room, options), options[-1])
+    layout = options[bisect_left(options, True, hi=len(options) - 1, key=has_room)]
     if placement.profile == "fsdp" and has_room(gathered := replace(layout, keep_gathered=True)):
         layout = gathered
     larger = [replace(layout, budget=budget) for budget in budgets if budget > layout.budget]
@@ -127,12 +128,13 @@ def budgets_for(settings: Settings, layout: Layout, share: int) -> list[int]:
     return sorted({largest, smallest, *powers}, reverse=True)
 
 
-def recompute_counts(settings: Settings, layers: int) -> list[int]:
+def recompute_counts(settings: Settings, shape: ModelShape) -> list[int]:
+    layers = len(shape.layers)
     if settings.recompute_layers is not None:
         return [min(settings.recompute_layers, layers)]
     if settings.gradient_checkpointing is not None:
         return [layers if settings.gradient_checkpointing else 0]
-    return sorted({layers * eighths // 8 for eighths in range(9)})
+    return list(range(layers + 1)) if shape.familiar else [layers]
 
 
 def precision_of(settings: Settings, hardware: Hardware) -> Precision:
@@ -156,6 +158,10 @@ def as_plan(estimate: Estimate, hardware: Hardware, placement: Placement) -> Pla
     notes = placement_notes(placement, settings, hardware)
     if layout.precision == "bf16" and not hardware.fast_bf16:
         notes.append(f"This {hardware.name} has no fast bf16, so --precision bf16 will be slow.")
+    if estimate.offloaded and hardware.host_bytes is None:
+        notes.append(f"Offloading needs {size(host)} of RAM a node. To check that, end --hardware with such as +512GB.")
+    if not shape.familiar and settings.gradient_checkpointing is settings.recompute_layers is None:
+        notes.append("The estimate is rough for this model's layers, so gradient checkpointing is on.")
     reloaded = shape.params * shape.stored_bytes
     return Plan(
         profile=layout.profile,
@@ -177,7 +183,7 @@ def as_plan(estimate: Estimate, hardware: Hardware, placement: Placement) -> Pla
         host_bytes_per_node=host,
         checkpoint_bytes=estimate.checkpoint_bytes(),
         export_bytes=estimate.export_bytes(),
-        room_to_reload=2 * reloaded + PROCESS_BYTES <= (hardware.host_bytes or 0),
+        room_to_reload=2 * reloaded + PROCESS_BYTES["cpu"] <= (hardware.host_bytes or 0),
         notes=notes,
         layers=len(shape.layers),
         longest_example=layout.longest,
@@ -253,7 +259,7 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         budget = max(budget // 2, longest)
     shape = read_shape(settings)
     if budget == plan.micro_batch_tokens and not plan.keep_gathered:
-        count = recompute_counts(settings, len(shape.layers))[-1]
+        count = recompute_counts(settings, shape)[-1]
         if count <= plan.recompute_layers:
             return None
     layout = Layout(

@@ -1,4 +1,7 @@
-"""Peak memory of one rank, and what a run needs of the host and the disk."""
+"""Peak memory of one rank, and what a run needs of the host and the disk.
+
+It follows what `ftrun.training` holds, tensor by tensor. benchmarks/memory.py compares the two.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,9 +10,19 @@ from ftrun.planning.hardware import GIB
 from ftrun.planning.model_shape import Block, ModelShape
 from ftrun.planning.placement import SHARDED
 from ftrun.planning.plan import Precision
+from ftrun.planning.profiles import fsdp_options
 from ftrun.settings import Settings
 
-PROCESS_BYTES = GIB
+LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+QUANT_BLOCK = 64
+ZERO_SUB_GROUP = 10**8  # parameters that DeepSpeed updates at once
+# Allowances, not measurements: CUDA's context and workspaces, NCCL's buffers, and Python with the libraries.
+CUDA_CONTEXT_BYTES = NCCL_BYTES = 3 * GIB // 4
+PROCESS_BYTES = {"cpu": GIB, "cuda": 3 * GIB}
+# Allocators lose little around what stays put, and more around what comes and goes.
+LOST_AROUND_STATE, LOST_AROUND_WORK = 0.02, 0.15
+
+Sizes = dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,45 +43,143 @@ class Layout:
 class Estimate:
     def __init__(self, shape: ModelShape, settings: Settings, layout: Layout) -> None:
         self.shape, self.settings, self.layout = shape, settings, layout
-        self.compute = 4 if layout.precision == "fp32" else 2
-        self.tokens = max(layout.budget, layout.longest)
+        self.full, self.on_cpu = not settings.uses_adapter, layout.device == "cpu"
+        self.fsdp, self.zero = layout.profile == "fsdp", layout.profile.startswith("zero3")
+        own = fsdp_options(settings)
+        self.offloaded = not self.on_cpu and (layout.profile == "zero3_offload" or own.offload)
+        self.whole_weights = layout.keep_gathered or not own.reshard
         self.shards = layout.ranks // (layout.nodes if settings.hsdp else 1) if layout.profile in SHARDED else 1
+        self.tokens = max(layout.budget, layout.longest)
+        self.compute = 4 if layout.precision == "fp32" else 2
+        # Autocast over fp32 weights: the residual stream stays fp32, and each layer casts what it is given.
+        self.casts = self.full and self.compute == 2 and layout.profile not in SHARDED
+        self.stream = 4 if self.casts else self.compute
         self.trainable = sum(map(self.trained_in, shape.blocks))
+        self.moments = 2 if settings.optimizer == "adamw" else 1
 
     def trained_in(self, block: Block) -> int:
-        return self.shape.adapter_params(block) if self.settings.uses_adapter else block.params
+        if self.full:
+            return block.params
+        return self.shape.lora_rank * sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
+
+    def packed_in(self, block: Block) -> int:
+        return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) if self.settings.quantized else 0
 
     def frozen_bytes(self, block: Block) -> float:
-        if not self.settings.uses_adapter:
-            return 0
-        packed = block.linear_params if self.settings.quantized else 0
-        return (block.params - packed) * self.compute + packed * 0.52
+        return 0 if self.full else (block.params - self.packed_in(block)) * self.compute + self.packed_in(block) / 2
+
+    def gathered_bytes(self, block: Block) -> float:
+        return self.frozen_bytes(block) + self.compute * self.trained_in(block)
+
+    def state(self) -> Sizes:
+        """What is held for the whole run."""
+        blocks, own = self.shape.blocks, 4 * self.trainable / self.shards
+        weights = sum(map(self.gathered_bytes if self.zero else self.frozen_bytes, blocks)) / self.shards + own
+        constants = sum(map(self.packed_in, blocks)) / QUANT_BLOCK * (1 + 4 / 256 if self.settings.double_quant else 4)
+        return {"weights": weights + constants, "gradients": own, "optimizer": self.moments * own}
+
+    def kept_by(self, block: Block) -> float:
+        """What a layer's forward pass keeps for its backward pass."""
+        size, dropout = self.compute, self.settings.lora_dropout
+        each = 4 * block.fp32_width + size * block.inner_width + (size if self.on_cpu else 1) * block.dropout_width
+        each += self.stream * block.trained_width * self.full + self.scores(block)
+        input_kept = False
+        for linear in block.linears:
+            input_kept = input_kept and linear.shares_input
+            if not (self.full or linear.adapted):
+                continue
+            fast = self.settings.fast_paths and (linear.fast_lora or self.settings.quantized)
+            own_copy = self.casts or not (self.full or fast or (size == 4 and not dropout))
+            width = size * linear.inputs * (own_copy or not input_kept)
+            if not self.full:
+                width += size * self.shape.lora_rank + linear.inputs * bool(dropout) * (
+                    1 if fast or not self.on_cpu else 4
+                )
+            each += width * linear.tokens
+            input_kept = input_kept or not own_copy
+        if self.settings.fast_paths and not self.on_cpu and size == 2 and not self.shape.keeps_scores:
+            each -= size * block.attention_width * input_kept  # flash attention's output is the next layer's input
+        return each * self.tokens + 2 * block.params * self.casts
+
+    def scores(self, block: Block) -> float:
+        """Bytes of attention scores or mask that a token keeps."""
+        length, dropout = self.layout.longest, self.shape.attention_dropout
+        if self.shape.keeps_scores or (dropout and self.on_cpu):
+            return block.heads * length * (12 if dropout else 8)
+        return 0 if self.settings.fast_paths else self.compute * length
+
+    def loss(self) -> float:
+        shape, logits = self.shape, self.tokens * self.shape.vocabulary
+        head = shape.vocabulary * shape.hidden
+        ends = self.tokens * shape.hidden * (4 + self.stream * (1 + self.full) + 4 + self.compute)
+        if not self.settings.fast_paths or self.settings.router_loss:
+            return ends + logits * 4 * (3 + shape.capped_logits) + 2 * head * self.casts
+        chunk = min(logits, LOGITS_IN_A_CHUNK[self.layout.device])
+        each = (4 if self.compute == 4 else 8) + 4 * shape.capped_logits
+        return ends + chunk * each + self.full * head * (4 + 2 * (self.compute == 2) + 2 * self.casts)
+
+    def moments_of_a_step(self) -> list[Sizes]:
+        """What is held besides the state at each moment that may be the peak."""
+        shape, count = self.shape, self.layout.recompute_layers
+        kept = list(map(self.kept_by, shape.layers))
+        held = sum(kept[count:]) + count * self.tokens * shape.hidden * self.stream
+        last = max(shape.layers, key=self.kept_by, default=shape.root)
+        working = self.tokens * (3 * self.compute * last.widest + 2 * self.stream * shape.hidden + self.scores(last))
+        working += max(kept, default=0) * (count == len(kept))
+        matrix = max([last.expert_params * 2 / 3, *(linear.inputs * linear.outputs for linear in last.linears)])
+        working += matrix * (4 + 2 * self.casts if self.full else self.compute * self.settings.quantized)
+        head = self.full * shape.vocabulary * shape.hidden * self.stream
+
+        root, layer = self.gathered_bytes(shape.root), max(map(self.gathered_bytes, shape.layers), default=0)
+        trained, root_trained = max(map(self.trained_in, shape.layers), default=0), self.trained_in(shape.root)
+        at_loss = in_layer = at_end = 0.0
+        if self.fsdp:
+            whole = sum(map(self.gathered_bytes, shape.blocks)) if self.whole_weights else root + layer
+            unreduced = 4 * self.trainable * self.layout.keep_gathered
+            at_loss = whole + unreduced
+            in_layer = at_loss + layer + trained * (4 + self.compute)
+            at_end = root_trained * (4 + 4 / self.shards) + max(root, unreduced) + 4 * trained
+        elif self.zero:
+            at_loss = root / (2 - shape.tied)
+            in_layer = 2 * layer + trained * (4 + self.compute)
+            at_end = at_loss + 8 * head / self.stream
+        return [
+            {"activations": held, "loss": self.loss(), "buffers": at_loss},
+            {"activations": held + working, "loss": head * (shape.tied or self.fsdp), "buffers": in_layer},
+            {"loss": head * (1 + shape.tied), "buffers": at_end},
+        ]
+
+    def loading(self) -> float:
+        """The peak while loading: the weights so far, and one whole block before it is quantised or sharded."""
+        unsharded = max(block.params for block in self.shape.blocks) * (4 if self.full else self.compute)
+        weights = 0 if self.offloaded else self.state()["weights"]
+        return weights + unsharded * (self.layout.profile in SHARDED or self.settings.quantized)
 
     def device_parts(self) -> dict[str, int]:
-        shape, layout = self.shape, self.layout
-        here = 0 if layout.profile == "zero3_offload" and layout.device == "cuda" else 1 / self.shards
-        each = [(4 * b.norm_width + self.compute * b.inner_width) * self.tokens for b in shape.layers]
-        count = layout.recompute_layers
-        parts = {
-            "weights": (sum(map(self.frozen_bytes, shape.blocks)) + 4 * self.trainable) * here,
-            "gradients": 4 * self.trainable * here,
-            "optimizer": 8 * self.trainable * here,
-            "activations": sum(each[count:]) + count * self.tokens * shape.hidden * self.compute + max(each, default=0),
-            "loss": 8 * min(self.tokens * shape.vocabulary, 2**27),
-            "gathered": shape.params * self.compute + 4 * self.trainable if layout.keep_gathered else 0,
-            "allowance": PROCESS_BYTES,
-        }
-        return {name: int(size) for name, size in parts.items()}
+        """The parts of the peak. All but the allowance are tensors."""
+        state = {name: 0.0 if self.offloaded else size for name, size in self.state().items()}
+        work = dict.fromkeys(("activations", "loss", "buffers"), 0.0)
+        work |= max(self.moments_of_a_step(), key=lambda sizes: sum(sizes.values()))
+        work["loading"] = max(0, self.loading() - sum(state.values()) - sum(work.values()))
+        fixed = PROCESS_BYTES["cpu"] if self.on_cpu else CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.layout.ranks > 1)
+        allowance = fixed + LOST_AROUND_STATE * sum(state.values()) + LOST_AROUND_WORK * sum(work.values())
+        return {name: int(size) for name, size in (state | work | {"allowance": allowance}).items()}
 
     def peak(self) -> int:
         return sum(self.device_parts().values())
 
     def host_bytes(self) -> int:
-        each = self.peak() if self.layout.device == "cpu" else PROCESS_BYTES
-        return each * self.layout.ranks // self.layout.nodes
+        """The fullest node's RAM. Mapped weight files do not count: the kernel drops their pages at need."""
+        shape, ranks = self.shape, self.layout.ranks // self.layout.nodes
+        each = PROCESS_BYTES[self.layout.device] + (self.on_cpu or self.offloaded) * sum(self.state().values())
+        # Experts are stored apart and fused while loading, which makes a copy in every rank.
+        fused = ranks * shape.stored_bytes * sum(block.expert_params for block in shape.blocks)
+        gathered = self.trainable * (shape.stored_bytes if self.full else 4)
+        return int(max(ranks * each + max(fused, gathered), ranks * self.peak() * self.on_cpu))
 
     def checkpoint_bytes(self) -> int:
-        return 12 * self.trainable
+        return 4 * (1 + self.moments) * self.trainable
 
     def export_bytes(self) -> int:
-        return self.shape.params * self.shape.stored_bytes
+        base = self.shape.params * self.shape.stored_bytes * (self.settings.save_mode != "adapter")
+        return base + 4 * self.trainable * self.settings.uses_adapter

@@ -11,28 +11,46 @@ from ftrun.errors import UserError
 from ftrun.files import read_json
 from ftrun.settings import Settings
 
-NOT_ADAPTED = re.compile(r"(^|\.)(experts|router|gate|shared_expert_gate)(\.|$)")
+EXPERTS_AND_ROUTERS = re.compile(r"(^|\.)(experts|router)(\.|$)|\.(gate|shared_expert_gate)$")
+# State-space mixers read these weights directly, so an adapter or a 4-bit layer there would be bypassed.
+READ_DIRECTLY = re.compile(r"(mixer|mamba)\.(out_proj|dt_proj|x_proj)$")
+# Activations written as several operations keep this many tensors; the others keep one.
+KEPT_BY_ACTIVATION = {
+    "NewGELUActivation": 4,
+    "FastGELUActivation": 7,
+    "QuickGELUActivation": 2,
+    "AccurateGELUActivation": 4,
+}
+KEPT_BY_A_SCAN = 5
+
+Parts = list[tuple[str, Any]]
 
 
 class Linear(NamedTuple):
     inputs: int
     outputs: int
     adapted: bool
+    quantizable: bool
+    fast_lora: bool
     shares_input: bool  # with the projection before it, as k and v do with q
+    tokens: float  # the share of the tokens that reach it: less than 1 for an expert
 
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """A decoder layer, or everything outside the layers. Widths are numbers kept for a token."""
+    """A decoder layer, or all that is outside the layers. Widths count the numbers kept for one token."""
 
     params: int
     linears: tuple[Linear, ...]
-    norm_width: int = 0
-    inner_width: int = 0  # what attention and the MLP keep for the backward pass, whatever is trained
-
-    @property
-    def linear_params(self) -> int:
-        return sum(linear.inputs * linear.outputs for linear in self.linears)
+    expert_params: int = 0  # in fused tensors, which are neither adapted nor quantised
+    inner_width: float = 0  # what attention and the MLP keep for the backward pass, whatever is trained
+    trained_width: float = 0  # what norms and fused experts keep besides, when their weights are trained
+    fp32_width: int = 0  # norms' inputs and a recurrence's states
+    dropout_width: int = 0
+    attention_width: int = 0
+    widest: float = 0
+    heads: int = 0
+    recurrent: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +59,12 @@ class ModelShape:
     root: Block
     hidden: int
     vocabulary: int
-    largest_tensor: int
+    tied: bool
     stored_bytes: int  # of a weight in the model's files
     lora_rank: int
+    keeps_scores: bool  # its attention has no fused kernel, so memory grows with the square of the length
+    attention_dropout: bool
+    capped_logits: bool
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -53,8 +74,10 @@ class ModelShape:
     def params(self) -> int:
         return sum(block.params for block in self.blocks)
 
-    def adapter_params(self, block: Block) -> int:
-        return self.lora_rank * sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
+    @property
+    def familiar(self) -> bool:
+        """Whether the layers are of the kind that the estimate was checked on."""
+        return bool(self.layers) and all(block.heads and not block.recurrent for block in self.layers)
 
 
 def read_shape(settings: Settings) -> ModelShape:
@@ -62,33 +85,41 @@ def read_shape(settings: Settings) -> ModelShape:
     from transformers import AutoModelForCausalLM
 
     config = base_model.load_config(settings)
-    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
             )
-    except (ValueError, ImportError) as problem:
-        raise UserError(f"MODEL_DIR: cannot build {settings.model_dir} from its config: {problem}") from None
-    rank, targets = adapter_of(settings, type(model).__name__)
-    lists = [(name, part) for name, part in model.named_modules() if isinstance(part, torch.nn.ModuleList)]
+    except (ValueError, TypeError, KeyError, AttributeError, AssertionError, ImportError) as problem:
+        raise UserError(f"MODEL_DIR: cannot build {settings.model_dir} from its config: {problem!r}") from None
+    text, (rank, targets) = config.get_text_config(), adapter_of(settings, type(model).__name__)
+    embedding, head, decoder = model.get_input_embeddings(), model.get_output_embeddings(), model.get_decoder()
+    language = set((decoder if count_params(decoder) > count_params(head) else model).modules()) - {head}
+    parts = [(name, part) for name, part in model.named_modules() if part in language]
+    lists = [(name, part) for name, part in parts if isinstance(part, torch.nn.ModuleList)]
     prefix, layers = max(lists, key=lambda item: count_params(item[1]), default=("", []))
-    head = model.get_output_embeddings()
-    inside = {part for layer in layers for part in layer.modules()}
-    outside = [(name, part) for name, part in model.named_modules() if part not in inside and part is not head]
-    blocks = tuple(read_layer(layer, f"{prefix}.{index}", targets) for index, layer in enumerate(layers))
-    vocabulary, hidden = (model.get_input_embeddings() if head is None else head).weight.shape
+    vocabulary, hidden = head.weight.shape
+    configs = text.per_layer_config if text.is_heterogeneous else [text] * max(1, len(layers))
+    blocks = tuple(
+        read_layer(list(layer.named_modules(prefix=f"{prefix}.{index}")), configs[index], hidden, targets)
+        for index, layer in enumerate(layers)
+    )
+    outside = [(name, part) for name, part in parts if not name.startswith(f"{prefix}.")]
     return ModelShape(
         layers=blocks,
         root=Block(
             params=count_params(model) - sum(block.params for block in blocks),
-            linears=tuple(linears_in(outside, targets)),
+            linears=tuple(linears_in(outside, targets, expert_share=1)),
         ),
         hidden=hidden,
         vocabulary=vocabulary,
-        largest_tensor=max(weight.numel() for weight in model.parameters()),
-        stored_bytes=stored.itemsize,
+        tied=embedding.weight is head.weight,
+        stored_bytes=config.dtype.itemsize if isinstance(config.dtype, torch.dtype) else 4,
         lora_rank=rank,
+        keeps_scores=bool(first_of(configs[0], "attn_logit_softcapping"))
+        or model.config._attn_implementation == "eager",
+        attention_dropout=bool(first_of(configs[0], "attention_dropout", "attn_pdrop")),
+        capped_logits=bool(first_of(text, "final_logit_softcapping")),
     )
 
 
@@ -96,10 +127,11 @@ def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
     """The adapter's rank, and a pattern for the modules that it adapts; empty for the default ones."""
     rank, targets = settings.lora_rank, settings.lora_targets
     if settings.init_adapter:
-        path = base_model.fetch(settings.init_adapter, settings.cache_folder, weights=False) / "adapter_config.json"
-        if not path.is_file():
-            raise UserError(f"--init-adapter: {settings.init_adapter} has no adapter_config.json.")
-        config = read_json(path)
+        folder = base_model.fetch(settings.init_adapter, settings.cache_folder, weights=False)
+        if not (folder / "adapter_config.json").is_file():
+            hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+            raise UserError(f"--init-adapter: {settings.init_adapter} has no adapter_config.json.{hint}")
+        config = read_json(folder / "adapter_config.json")
         rank, targets = config.get("r", rank), config.get("target_modules") or ()
         if isinstance(targets, str):
             return rank, "" if targets == "all-linear" else targets
@@ -108,30 +140,78 @@ def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
     return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets if name != "all-linear")
 
 
-def read_layer(layer: Any, prefix: str, targets: str) -> Block:
-    parts = list(layer.named_modules(prefix=prefix))
-    linears = tuple(linears_in(parts, targets))
-    norms = [part for _, part in parts if "Norm" in type(part).__name__]
+def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
+    """Goes by the layer's structure and not by the model's name, so that a new architecture needs no entry."""
+    chosen = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
+    expert_share = chosen / (first_of(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
+    linears = tuple(linears_in(parts, targets, expert_share))
+    attention = next((name for name, part in parts if "Attention" in type(part).__name__), None)
+    in_attention = [(name, part) for name, part in parts if f"{name}.".startswith(f"{attention}.")]
+    others = [item for item in parts if item not in in_attention]
+
+    heads = first_of(config, "num_attention_heads") if attention else 0
+    queries = heads * (first_of(config, "qk_head_dim", "head_dim") or hidden // max(heads, 1))
+    keys = queries * (first_of(config, "num_key_value_heads") or heads) // max(heads, 1)
+    inner: float = 2 * queries + 2 * keys
+    if len(list(linears_in(in_attention, "", 1))) == 2 and first_of(config, "rope_parameters"):
+        inner += queries + keys  # the values are a view of the fused projection, and keep all of it alive
+
+    # An MLP keeps what its widening projections give, and the activation's output too when it is a gate.
+    kept = max((KEPT_BY_ACTIVATION.get(type(part).__name__, 1) for _, part in others), default=1)
+    mlp = list(linears_in(others, "", expert_share))
+    widened = sum(linear.outputs * linear.tokens for linear in mlp if linear.inputs == hidden)
+    narrowed = sum(linear.inputs * linear.tokens for linear in mlp if linear.inputs != hidden)
+    inner += widened + narrowed * (kept - 1 + (widened > 1.5 * narrowed))
+
+    fused = [w for name, w in parts[0][1].named_parameters() if w.dim() == 3 and "expert" in name]
+    fused_width = chosen * sum(weight[0].numel() // hidden for weight in fused)
+    norms = {"q_norm": queries, "k_norm": keys}
+    normed = [
+        (norms.get(name.rpartition(".")[2]) or count_params(part, most=True) or hidden, type(part).__name__)
+        for name, part in parts
+        if "Norm" in type(part).__name__
+    ]
+    states = sum(part.A_log.numel() for _, part in parts if hasattr(part, "A_log"))
+    dropouts = [name for name, part in parts if getattr(part, "p", 0) and not name.endswith("attn_dropout")]
     return Block(
-        params=count_params(layer),
+        params=count_params(parts[0][1]),
         linears=linears,
-        norm_width=sum(weight.numel() for norm in norms for weight in norm.parameters()),
-        inner_width=int(1.3 * sum(linear.outputs for linear in linears)),
+        expert_params=sum(weight.numel() for weight in fused),
+        inner_width=inner + fused_width + chosen * hidden * bool(fused),
+        trained_width=sum(width for width, kind in normed if kind != "LayerNorm")
+        + (fused_width / 3 + chosen * hidden) * bool(fused),
+        fp32_width=sum(width for width, _ in normed) + KEPT_BY_A_SCAN * states,
+        dropout_width=hidden * len(dropouts),
+        attention_width=queries,
+        widest=max(narrowed + fused_width / 3, queries),
+        heads=heads,
+        recurrent=bool(states),
     )
 
 
-def linears_in(parts: list[tuple[str, Any]], targets: str) -> Iterator[Linear]:
+def linears_in(parts: Parts, targets: str, expert_share: float) -> Iterator[Linear]:
     import torch
 
     before = None
     for name, part in parts:
-        if isinstance(part, torch.nn.Linear) or type(part).__name__ == "Conv1D":
-            outputs, inputs = part.weight.shape if isinstance(part, torch.nn.Linear) else part.weight.shape[::-1]
-            adapted = bool(re.fullmatch(targets, name)) if targets else not NOT_ADAPTED.search(name)
-            source = (name.rpartition(".")[0], inputs)
-            yield Linear(inputs, outputs, adapted, source == before)
+        if (plain := isinstance(part, torch.nn.Linear)) or type(part).__name__ == "Conv1D":
+            outputs, inputs = part.weight.shape if plain else part.weight.shape[::-1]
+            usual = not READ_DIRECTLY.search(name)
+            adapted = bool(re.fullmatch(targets, name)) if targets else usual and not EXPERTS_AND_ROUTERS.search(name)
+            parent, _, own_name = name.rpartition(".")
+            # An output projection may be as wide as the projections before it, but has another input.
+            source = object() if re.match(r"o_|out|c_proj|dense$", own_name) else (parent, inputs)
+            tokens = expert_share if re.search(r"\.experts\.\d", name) else 1
+            yield Linear(inputs, outputs, adapted, usual, plain, source == before, tokens)
             before = source
 
 
-def count_params(module: Any) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def first_of(config: Any, *names: str) -> Any:
+    """Architectures name the same thing differently, and a few give a list with a value for each layer."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return max(value) if isinstance(value, list) else value
+
+
+def count_params(module: Any, *, most: bool = False) -> int:
+    sizes = [weight.numel() for weight in module.parameters()]
+    return max(sizes, default=0) if most else sum(sizes)

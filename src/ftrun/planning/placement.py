@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ftrun.errors import UserError
 from ftrun.planning.hardware import Hardware
+from ftrun.planning.profiles import named_profile
 from ftrun.settings import Settings
 
 SHARDED = ("fsdp", "zero3", "zero3_offload")
@@ -22,11 +23,10 @@ def placements(settings: Settings, hardware: Hardware) -> list[Placement]:
     ranks, nodes = ranks_and_nodes(settings, hardware)
     method = "full" if not settings.uses_adapter else "qlora" if settings.quantized else "lora"
     if settings.profile or settings.hsdp:
-        profile = settings.profile or "fsdp"
+        profile = named_profile(settings) or "fsdp"
+        reason = f"{settings.profile} was asked for" if settings.profile else "--hsdp uses fsdp"
         require_possible(profile, settings, ranks)
-        return [
-            Placement(profile, ranks, nodes, f"{profile} was asked for" if settings.profile else "--hsdp uses fsdp")
-        ]
+        return [Placement(profile, ranks, nodes, reason)]
 
     if ranks == 1:
         options = [("single", 1, f"{method} on one device has nothing to shard")]
@@ -50,7 +50,7 @@ def ranks_and_nodes(settings: Settings, hardware: Hardware) -> tuple[int, int]:
     nodes = settings.nodes or hardware.nodes
     if settings.num_processes:
         ranks = settings.num_processes
-    elif settings.profile == "single":
+    elif named_profile(settings) == "single":
         ranks = settings.nodes or 1
     elif hardware.device == "cuda":
         ranks = nodes * hardware.devices_per_node
@@ -90,7 +90,7 @@ def placement_notes(placement: Placement, settings: Settings, hardware: Hardware
     gpus = max(hardware.nodes, placement.nodes) * hardware.devices_per_node
     if placement.ranks == gpus:
         return []
-    flags = "--profile ddp" if settings.profile == "single" else f"--num-processes {gpus}"
+    flags = "--profile ddp" if named_profile(settings) == "single" else f"--num-processes {gpus}"
     if (settings.nodes or hardware.nodes) < hardware.nodes:
         flags += f" --nodes {hardware.nodes}"
     idle = gpus - placement.ranks

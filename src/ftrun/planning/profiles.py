@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -21,6 +21,13 @@ PLAIN_TYPES = {"NO": "single", "MULTI_GPU": "ddp", "MULTI_CPU": "ddp"}
 PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
 
+class FsdpOptions(NamedTuple):
+    """What a user's FSDP file may change about memory."""
+
+    offload: bool = False
+    reshard: bool = True
+
+
 def read_profile(path: str | Path) -> str:
     """The named profile that an Accelerate YAML file amounts to."""
     config = read_mapping(Path(path))
@@ -33,8 +40,6 @@ def read_profile(path: str | Path) -> str:
         fsdp = section(config, "fsdp_config", path)
         if str(fsdp.get("fsdp_version")) != "2":
             raise refusal(path, "asks for FSDP 1, which is Accelerate's default", "Set fsdp_version: 2 in fsdp_config")
-        if word(fsdp.get("fsdp_offload_params")) == "true":
-            raise refusal(path, "asks FSDP to offload", "Remove fsdp_offload_params, or use --profile zero3_offload")
         if word(fsdp.get("fsdp_activation_checkpointing")) == "true":
             raise refusal(path, "sets fsdp_activation_checkpointing", "Remove it, and set GRADIENT_CHECKPOINTING")
         return "fsdp"
@@ -63,12 +68,12 @@ def zero_profile(deepspeed: dict[str, Any], path: Path) -> str:
 
 
 def with_own_profile(settings: Settings) -> Settings:
-    """Settings with a profile file replaced by its name, and the file's values where none was set."""
+    """Settings with a profile file's ranks, nodes and precision where none was set."""
     path = settings.profile
     if not path or path in PROFILES:
         return settings
-    profile, config = read_profile(path), read_mapping(Path(path))
-    update: dict[str, Any] = {"profile": profile}
+    config = read_mapping(Path(path))
+    update: dict[str, Any] = {}
     for name, key in (("num_processes", "num_processes"), ("nodes", "num_machines")):
         value = config.get(key)
         if getattr(settings, name) is None and value not in (None, -1, "auto"):
@@ -80,6 +85,19 @@ def with_own_profile(settings: Settings) -> Settings:
             raise refusal(path, f"has mixed_precision {precision}", "Use no, bf16 or fp16")
         update["precision"] = PRECISIONS[precision]
     return settings.model_copy(update=update)
+
+
+def named_profile(settings: Settings) -> str | None:
+    return read_profile(settings.profile) if settings.profile and settings.profile not in PROFILES else settings.profile
+
+
+def fsdp_options(settings: Settings) -> FsdpOptions:
+    if not settings.profile or settings.profile in PROFILES or read_profile(settings.profile) != "fsdp":
+        return FsdpOptions()
+    fsdp = read_mapping(Path(settings.profile))["fsdp_config"]
+    return FsdpOptions(
+        word(fsdp.get("fsdp_offload_params")) == "true", fsdp.get("fsdp_reshard_after_forward") is not False
+    )
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

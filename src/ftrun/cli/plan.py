@@ -1,0 +1,67 @@
+"""Say what `ftrun train` would do, and why. Loads no weights."""
+
+import argparse
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+from ftrun.cli.parsing import add_settings, settings_from
+from ftrun.console import size
+from ftrun.settings import Settings
+
+if TYPE_CHECKING:
+    from ftrun.planning import Hardware, Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hardware", metavar="SPEC", help="plan for other machines, such as 1xRTX4090-24GB or 2x8xH100-80GB+1TB"
+    )
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+
+    from ftrun.launching.job import plan_job
+    from ftrun.planning import detect_hardware, parse_hardware, plan_as_dict
+
+    described = arguments.hardware is not None
+    hardware = parse_hardware(arguments.hardware) if described else detect_hardware(settings.nodes or 1)
+    job = plan_job(settings, hardware, dataset_optional=True)
+    command = shlex.join(job.command)
+    if arguments.json:
+        print(json.dumps(plan_as_dict(job.plan) | {"steps": job.steps, "command": command}, indent=2))
+        return 0
+    for label, text in [*rows(job.plan, settings, hardware, job.steps), ("command", command)]:
+        print(f"{label:15}{text}")
+    return 0
+
+
+def rows(plan: "Plan", settings: Settings, hardware: "Hardware", steps: int | None) -> list[tuple[str, str]]:
+    from ftrun.planning.placement import counted
+
+    devices = f"{hardware.devices_per_node} x {hardware.name}" if plan.device == "cuda" else "a CPU"
+    unit = "a GPU" if plan.device == "cuda" else "a rank"
+    gathered = ", weights kept gathered" if plan.keep_gathered else ""
+    recomputed = f"on for {plan.recompute_layers} of {plan.layers} layers" if plan.gradient_checkpointing else "off"
+    free_host = "" if plan.free_host_bytes is None else f" of {size(plan.free_host_bytes)} free"
+    kept = settings.keep_checkpoints + 1
+    checkpoints = f"{size(kept * plan.checkpoint_bytes)} for checkpoints ({kept} x {size(plan.checkpoint_bytes)})"
+    return [
+        ("hardware", f"{counted(plan.nodes, 'node')} with {devices}"),
+        ("model", f"{plan.total_params:,} parameters, {plan.trainable_params:,} trained"),
+        ("profile", f"{plan.profile} on {counted(plan.world_size, 'rank')}, {plan.precision}{gathered}"),
+        ("reason", plan.reason),
+        ("global batch", counted(plan.global_batch_size, "example")),
+        ("steps", "unknown without a dataset" if steps is None else f"{steps:,}"),
+        ("micro-batch", f"{plan.micro_batch_tokens:,} tokens; an example has up to {plan.longest_example:,}"),
+        ("checkpointing", recomputed),
+        ("memory", f"{size(plan.peak_bytes_per_device)} {unit} of {size(plan.free_bytes_per_device)} free"),
+        *(("", f"{size(count):>10}  {name}") for name, count in plan.memory.items() if count),
+        ("host RAM", f"{size(plan.host_bytes_per_node)} a node{free_host}"),
+        ("disk", f"{checkpoints}, {size(plan.export_bytes)} for the export"),
+        ("fits", "yes" if plan.fits else "no"),
+        *(("note", note) for note in plan.notes),
+    ]
