@@ -48,6 +48,7 @@ def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **setting
     """The live model, and what the trainer would hand to the export."""
     settings = Settings(model_dir=str(base), **{"method": "lora"} | settings)
     model, tokenizer = load(base), AutoTokenizer.from_pretrained(base)
+    torch.manual_seed(0)
     options, added = dict(lora or {}), []
     if new_tokens:
         tokenizer.add_tokens(list(new_tokens), special_tokens=True)

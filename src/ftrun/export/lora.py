@@ -84,7 +84,18 @@ def read_edits(config: dict[str, Any], weights: Mapping[str, torch.Tensor], base
                         edits[shared].replacement = weights[key]
             else:
                 edits[target].replacement = weights[key]
+    _require_every_target(config, base, set(edits))
     return dict(edits)
+
+
+def _require_every_target(config: dict[str, Any], base: StoredModel, edited: set[str]) -> None:
+    """An adapter that has lost layers, or is for a shallower model, would otherwise merge without a word."""
+    targets = config.get("target_modules")
+    if not isinstance(targets, list) or config.get("layers_to_transform") is not None or config.get("exclude_modules"):
+        return
+    endings = tuple(f".{target}.weight" for target in targets)
+    if untouched := [name for name in base.shapes if f".{name}".endswith(endings) and name not in edited]:
+        raise CannotStream(f"the adapter targets {untouched[0]} but holds nothing for it")
 
 
 def _require_plain_lora(config: dict[str, Any]) -> None:

@@ -45,6 +45,8 @@ def rows_needed(model: Any, config: dict[str, Any], weights: dict[str, torch.Ten
         for key, tensor in weights.items():
             if key.startswith(f"base_model.model.{layer}.") and key.endswith(".weight") and ".lora_A." not in key:
                 return len(tensor)
+            if key == f"base_model.model.{layer}.lora_embedding_A":
+                return tensor.shape[1]
     ids = config.get("trainable_token_indices") or []
     ids = [token for layer_ids in ids.values() for token in layer_ids] if isinstance(ids, dict) else ids
     return max(len(embeddings[0].weight), max(ids, default=0) + 1)

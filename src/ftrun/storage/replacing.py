@@ -133,4 +133,7 @@ def _settle(folder: Path) -> None:
         pending = [name for name in manifest["files"] if (staging / name).exists()]
         replace_model(LocalStore(folder), manifest, pending, move)
     if staging.exists():
+        for name in (MANIFEST, JOURNAL):
+            for partial in folder.glob(f".{name}.*.partial"):
+                partial.unlink()
         shutil.rmtree(staging)
