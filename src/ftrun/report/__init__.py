@@ -1,0 +1,142 @@
+"""run/report.html: one page that needs no network and no script, made from whatever records a run has left."""
+
+import json
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, Undefined
+
+from ftrun import console
+from ftrun.files import write_atomically
+from ftrun.records import EVALUATIONS, METRICS
+from ftrun.report.charts import Chart, Points, is_number, line_chart, short
+from ftrun.settings import Settings
+
+LONGEST_TEXT = 6000
+
+Record = dict[str, Any]
+
+
+def write_report(run_folder: Path) -> None:
+    """Reads run.json, metrics.jsonl and evaluations.jsonl in the folder. Any of them may be missing or cut short."""
+    problems: list[str] = []
+    run = next(iter(read(run_folder / "run.json", problems)), {})
+    steps, evaluations = (
+        [line for line in read(run_folder / name, problems) if is_number(line.get("step"))]
+        for name in (METRICS, EVALUATIONS)
+    )
+    settings = run.get("settings") or {}
+    defaults = json.loads(json.dumps({name: field.default for name, field in Settings.model_fields.items()}))
+    unchanged = {name: value for name, value in settings.items() if name in defaults and value == defaults[name]}
+    model = settings.get("base_model_id") or settings.get("model_dir")
+
+    environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, trim_blocks=True)
+    environment.filters |= {"shown": shown, "short": short, "size": size}
+    page = environment.get_template("page.html.jinja").render(
+        run=run,
+        title=settings.get("run_name") or (f"Fine-tuning {model}" if model else "Fine-tuning"),
+        state=run.get("state") or "unknown",
+        step=steps[-1]["step"] if steps else run.get("step") or 0,
+        problems=problems,
+        headlines=headlines(run, steps, evaluations),
+        charts=charts(run, steps, evaluations),
+        skipped_steps=sum(line.get("grad_norm", 0) is None for line in steps),
+        why_no_replies=why_no_replies(run),
+        changed_settings={name: value for name, value in settings.items() if name not in unchanged},
+        default_settings=unchanged,
+    )
+    write_atomically(run_folder / "report.html", page.encode(errors="replace"))  # text may hold lone surrogates
+
+
+def read(path: Path, problems: list[str]) -> list[Record]:
+    """The objects in a JSON or JSON Lines file."""
+    content = path.read_text(errors="replace") if path.is_file() else ""
+    texts = [text for text in (content.split("\n") if path.suffix == ".jsonl" else [content]) if text]
+    found = []
+    for text in texts:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(value, dict):
+            found.append(value)
+    if len(found) < len(texts):
+        problems.append(f"{path.name} is damaged: {len(texts) - len(found)} of {len(texts):,} records are left out.")
+    return found
+
+
+def column(lines: list[Record], key: str) -> Points:
+    return [(line["step"], line[key]) for line in lines if is_number(line.get(key))]
+
+
+def timed(steps: list[Record]) -> list[Record]:
+    return [line for line in steps if is_number(line.get("tokens")) and (line.get("step_seconds") or 0) > 0]
+
+
+def charts(run: Record, steps: list[Record], evaluations: list[Record]) -> list[Chart]:
+    chart = partial(
+        line_chart,
+        last_step=max([1, *(line["step"] for line in steps + evaluations)]),
+        restarts=[start.get("step") or 0 for start in (run.get("starts") or [])[1:]],
+    )
+    rates = [(line["step"], line["tokens"] / line["step_seconds"]) for line in timed(steps)]
+    drawn = (
+        chart("Loss", {"training": column(steps, "loss"), "held-out": column(evaluations, "loss")}),
+        chart("Learning rate", {"": column(steps, "learning_rate")}),
+        chart("Gradient norm", {"": column(steps, "grad_norm")}, spiky=True),
+        chart("Tokens a second", {"": rates}),
+    )
+    return [one for one in drawn if one]
+
+
+def headlines(run: Record, steps: list[Record], evaluations: list[Record]) -> dict[str, str]:
+    # With --export-best, the model that the user has is not the last one.
+    exported = [line for line in evaluations if line["step"] <= (run.get("exported_step") or line["step"])]
+    changes = {
+        "Training loss": column(steps, "loss"),
+        "Held-out loss": column(exported, "loss"),
+        "Held-out perplexity": column(exported, "perplexity"),
+    }
+    figures = {
+        name: " → ".join(f"{value:.4g}" for _, value in (*points[:1], *points[1:][-1:]))
+        for name, points in changes.items()
+        if points
+    }
+    if lines := timed(steps):
+        tokens, seconds = (sum(line[key] for line in lines) for key in ("tokens", "step_seconds"))
+        duration = f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+        figures |= {"Tokens": f"{tokens:,}", "Tokens a second": f"{tokens / seconds:,.0f}", "Time in steps": duration}
+    return figures
+
+
+def why_no_replies(run: Record) -> str:
+    if (run.get("data") or {}).get("eval_examples") == 0:
+        return "there is no held-out data to take prompts from. Give --eval-dataset or --eval-fraction"
+    if (run.get("settings") or {}).get("sample_replies") == 0:
+        return "--sample-replies is 0"
+    profiles = [run.get("profile"), *(start.get("profile") for start in run.get("starts") or [])]
+    if sharded := [name for name in profiles if name not in (None, "single", "ddp")]:
+        return f"the {sharded[0]} profile shards the model, which would have to be gathered for every token"
+    return "this run recorded none" if "samples" in run else "they are recorded when training has finished"
+
+
+def shown(value: Any) -> str:
+    if value is None or isinstance(value, Undefined) or value in ([], {}):
+        return "none"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+    if isinstance(value, list):
+        return ", ".join(map(shown, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {shown(item)}" for key, item in value.items())
+    text, half = str(value), LONGEST_TEXT // 2
+    extra = len(text) - LONGEST_TEXT
+    return f"{text[:half]}\n[{extra:,} characters left out; run.json has all]\n{text[-half:]}" if extra > 0 else text
+
+
+def size(count: Any) -> str | Undefined:
+    return console.size(count) if is_number(count) else Undefined()
