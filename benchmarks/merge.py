@@ -30,7 +30,7 @@ def generate(folder: Path, gigabytes: float) -> None:
     import torch
     from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
     from safetensors.torch import save_file
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
     from ftrun.tensor_file import TensorSpec, write_tensors
 
@@ -46,6 +46,7 @@ def generate(folder: Path, gigabytes: float) -> None:
         dtype="bfloat16",
     )
     config.save_pretrained(folder / "base")
+    GenerationConfig.from_model_config(config).save_pretrained(folder / "base")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)

@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from ftrun.cli import main
-from ftrun.files import read_json
+from ftrun.export.architecture import PLAIN_TYPES, PlainArchitecture
+from ftrun.export.stored import StoredModel
+from ftrun.files import read_json, write_json
+from ftrun.settings import Settings
 from ftrun.storage import verify
 from support.command import flags
 from support.exports import load, logits, nudge, stored_tensors, with_adapter
@@ -61,6 +64,21 @@ def test_streaming_equals_peft(base_of, tmp_path, capsys, case):
     torch.testing.assert_close(load(output).state_dict(), live.merge_and_unload(safe_merge=True).state_dict())
     assert stored_tensors(output).keys() == stored_tensors(base_of(family)).keys()
     assert verify(output) == []
+
+
+@pytest.mark.parametrize("family", PLAIN_TYPES)
+@pytest.mark.parametrize("tied", [True, False, None])
+def test_a_plain_models_files_say_what_the_built_model_says(base_of, tmp_path, family, tied):
+    base = shutil.copytree(base_of(family, head_dim=16, tie_word_embeddings=bool(tied)), tmp_path / "base")
+    if tied is None:
+        config = read_json(base / "config.json")
+        del config["tie_word_embeddings"]
+        write_json(base / "config.json", config)
+    quick, built = (StoredModel(base, Settings(), quick=quick).architecture for quick in (True, False))
+    assert isinstance(quick, PlainArchitecture)
+    for fact in ("shapes", "tied", "vocabulary", "transposed"):
+        assert getattr(quick, fact) == getattr(built, fact)
+    assert all(group.parameters == list(group.patterns) for group in built.groups)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -34,10 +34,14 @@ def run(arguments: argparse.Namespace) -> int:
     settings = load(Settings, None, environment, flags)
     require_source("--adapter-dir", arguments.adapter_dir)
 
+    import torch
+
     from ftrun.export.loading import quiet_libraries
     from ftrun.export.merge_alone import find_adapter, merge_alone, named_base
 
     quiet_libraries()
+    # One core hashes and writes; threads that had to share it would hold up the rest.
+    torch.set_num_threads(max(1, min(8, torch.get_num_threads() - 1)))
     adapter = find_adapter(arguments.adapter_dir, settings)
     if "model_dir" not in flags:
         settings = load(Settings, None, environment, flags | {"model_dir": named_base(adapter)})

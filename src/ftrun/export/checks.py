@@ -10,6 +10,7 @@ import torch
 from ftrun import console
 from ftrun.base_model import fetch, model_folder
 from ftrun.errors import FtrunError
+from ftrun.export.architecture import skeleton_of
 from ftrun.export.loading import load_model
 from ftrun.export.merge import read_adapter
 from ftrun.export.shards import Changes, is_finite
@@ -23,10 +24,10 @@ LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
 def check_shapes(model: StoredModel) -> None:
     """The files hold each parameter that their own config calls for."""
     for name, shape in model.shapes.items():
-        if (spec := model.spec(name)) is None:
+        if (stored := model.stored_shape(name)) is None:
             raise FtrunError(f"the exported model lacks {name}.")
-        if spec.shape != shape:
-            raise FtrunError(f"the exported {name} has shape {spec.shape}, but its config calls for {shape}.")
+        if stored != shape:
+            raise FtrunError(f"the exported {name} has shape {stored}, but its config calls for {shape}.")
 
 
 def check_finite(model: StoredModel) -> None:
@@ -43,7 +44,7 @@ def check_adapter(folder: Path, trained: TrainedModel) -> int:
     from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
 
     _, weights = read_adapter(folder)
-    skeleton = StoredModel(model_folder(trained.settings), trained.settings).skeleton
+    skeleton = skeleton_of(model_folder(trained.settings), trained.settings)
     if trained.vocab_rows:
         skeleton.resize_token_embeddings(trained.vocab_rows, mean_resizing=False)
     config = PeftConfig.from_pretrained(folder)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from ftrun.errors import UserError
 from ftrun.export.stored import StoredModel
@@ -120,7 +119,7 @@ def _adapted_parameter(config: dict[str, Any], base: StoredModel, module: str, d
 def _factors(
     config: dict[str, Any], base: StoredModel, name: str, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, float]:
-    shape, module = base.shapes[name], base.module_of(name)
+    shape = base.shapes[name]
     if a.ndim != 2 or len(shape) not in (2, 3):
         raise CannotStream(f"the adapter adapts {name}, which is not a matrix")
     pattern_key = name.removesuffix(".weight")
@@ -131,9 +130,8 @@ def _factors(
         raise UserError(f"the adapter's config gives {pattern_key} rank {rank}, which its weights do not have.")
     if len(shape) == 3:
         a, b = a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).permute(2, 0, 1)
-    stored_transposed = isinstance(module, Conv1D | torch.nn.Embedding) or getattr(module, "is_transposed", False)
-    left, right = (a.mT, b.mT) if stored_transposed else (b, a)
-    rows_fit = left.shape[-2] == shape[-2] or name in base.vocabulary_parameters()
+    left, right = (a.mT, b.mT) if name in base.architecture.transposed else (b, a)
+    rows_fit = left.shape[-2] == shape[-2] or name in base.vocabulary
     if not rows_fit or right.shape[-1] != shape[-1]:
         raise UserError(
             f"the adapter does not fit {base.folder}: it is for a {name} of {left.shape[-2]} x {right.shape[-1]}, "

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
+from ftrun.export.architecture import skeleton_of
 from ftrun.export.lora import CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
@@ -27,21 +27,20 @@ def read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
 
 def merged(base: StoredModel, adapter: Path, settings: Settings, vocab_rows: int | None = None) -> Changes:
     config, weights = read_adapter(adapter)
-    rows = vocab_rows or rows_needed(base.skeleton, config, weights)
+    rows = vocab_rows or rows_needed(base, config, weights)
     try:
         if base.quantization:
             raise CannotStream("the base is stored quantised")
         edits = read_edits(config, weights, base)
     except CannotStream as reason:
         console.warn(f"{reason}, so PEFT merges it, with the whole model in memory.")
-        return _merged_by_peft(base, adapter, settings, rows)
+        return _merged_by_peft(StoredModel(base.folder, settings), adapter, settings, rows)
     return edited(base, edits, rows, settings if settings.merge_base == "dequantized" else None)
 
 
-def rows_needed(model: Any, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> int:
+def rows_needed(base: StoredModel, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> int:
     """An adapter does not record that its vocabulary was resized, but its tensors show it."""
-    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-    for layer in (name for name, module in model.named_modules() if module in embeddings):
+    for layer in (name.rpartition(".")[0] for name in base.vocabulary):
         for key, tensor in weights.items():
             if key.startswith(f"base_model.model.{layer}.") and key.endswith(".weight") and ".lora_A." not in key:
                 return len(tensor)
@@ -49,19 +48,19 @@ def rows_needed(model: Any, config: dict[str, Any], weights: dict[str, torch.Ten
                 return tensor.shape[1]
     ids = config.get("trainable_token_indices") or []
     ids = [token for layer_ids in ids.values() for token in layer_ids] if isinstance(ids, dict) else ids
-    return max(len(embeddings[0].weight), max(ids, default=0) + 1)
+    return max(base.vocab_rows, max(ids, default=0) + 1)
 
 
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
     """The base with `rows` tokens and the edits; with `quantized_as`, the base as its 4-bit copy computes."""
-    resized = base.vocabulary_parameters() if rows != base.vocab_rows else []
-    quantized = _quantized_parameters(base) if quantized_as else set()
+    resized = base.vocabulary if rows != base.vocab_rows else []
+    quantized = _quantized_parameters(skeleton_of(base.folder, quantized_as)) if quantized_as else set()
 
     def value(name: str, dtype: torch.dtype) -> torch.Tensor:
         edit = edits.get(name, Edit())
         weight = base.read(name) if edit.replacement is None else edit.replacement.clone()
         if quantized_as and name in quantized and edit.replacement is None:
-            weight = _through_4_bits(weight, quantized_as, transposed=isinstance(base.module_of(name), Conv1D))
+            weight = _through_4_bits(weight, quantized_as, transposed=name in base.architecture.transposed)
         if name in resized:
             weight = _with_rows(weight, rows)
         if weight.dtype != dtype:
@@ -86,14 +85,15 @@ def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([weight, torch.as_tensor(mean).to(weight.dtype).expand(rows - len(weight), *weight.shape[1:])])
 
 
-def _quantized_parameters(base: StoredModel) -> set[str]:
+def _quantized_parameters(model: Any) -> set[str]:
+    from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.base import HfQuantizer
     from transformers.quantizers.quantizers_utils import should_convert_module
 
-    kept = HfQuantizer.get_modules_to_not_convert(base.skeleton, None, base.skeleton._keep_in_fp32_modules)
+    kept = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
     return {
         f"{name}.weight"
-        for name, module in base.skeleton.named_modules()
+        for name, module in model.named_modules()
         if (type(module) is torch.nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, kept)
     }
 

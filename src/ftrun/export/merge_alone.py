@@ -3,8 +3,6 @@
 import hashlib
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from ftrun import console
 from ftrun.base_model import fetch, load_part, model_folder
 from ftrun.errors import UserError
@@ -45,7 +43,7 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
     identity = " ".join([settings.model_dir, settings.merge_base, *map(sha256_of, files)])
     run_id = "merge-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
     check_destination(settings, ours=run_id in written_by_ftrun(store_at(settings.output_dir)).values())
-    base = StoredModel(model_folder(settings), settings)
+    base = StoredModel(model_folder(settings), settings, quick=True)
     require_plain_weights(base, settings)
 
     with staged(settings.local_output) as staging:
@@ -53,7 +51,7 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
         changes = merged(base, adapter, settings)
         _write_text_side(base.folder, adapter, staging, settings, changes.vocab_rows)
         digests = write_weights(base, changes, staging, settings, {})
-        check_shapes(StoredModel(staging, settings))
+        check_shapes(StoredModel(staging, settings, quick=True))
         write_card(staging, base.folder, settings, story="The base with an adapter merged in.", datasets=[], tables={})
         commit(staging, run_id, None, digests, {})
     deliver(settings)
@@ -64,6 +62,8 @@ def _write_text_side(base: Path, adapter: Path, folder: Path, settings: Settings
     copy_companions(base, folder)
     stop_ids = []
     if (adapter / "tokenizer_config.json").is_file():
+        from transformers import AutoTokenizer
+
         copy_files(adapter, folder, [*TOKENIZER_FILES, *COMPANION_FILES])
         tokenizer = load_part(AutoTokenizer, folder, settings, "adapter's tokenizer")
         stop_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

@@ -1,17 +1,24 @@
 """Writes a model as safetensors shards in its base's layout: the same stored names, types and extra tensors."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from ftrun import console
 from ftrun.errors import FtrunError
-from ftrun.export.stored import Group, StoredModel
+from ftrun.export.architecture import Group
+from ftrun.export.stored import StoredModel
 from ftrun.files import write_json
 from ftrun.tensor_file import TensorSpec, write_tensors
+
+# The next tensor is made while this one is written, unless together they are larger than this.
+OVERLAP_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -60,17 +67,39 @@ def write_model(base: StoredModel, changes: Changes, folder: Path, shard_bytes: 
     total = sum(spec.bytes for spec in layout.specs.values())
 
     with console.progress(stage, total, unit="bytes") as advance:
-
-        def produce(name: str) -> torch.Tensor:
-            advance(layout.specs[name].bytes)
-            return layout.producers[name]()
-
-        digests = {file: write_tensors(folder / file, specs, produce) for file, specs in files.items()}
+        digests = {file: _write_shard(folder / file, specs, layout, advance) for file, specs in files.items()}
     if len(files) > 1:
         weight_map = {name: file for file, specs in files.items() for name in specs}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
     return digests
+
+
+def _write_shard(path: Path, specs: dict[str, TensorSpec], layout: "_Layout", advance: console.Advance) -> str:
+    following = dict(pairwise(sorted(specs, key=lambda name: -specs[name].dtype.itemsize)))  # the writer's order
+    begun: dict[str, Future[torch.Tensor]] = {}
+
+    def make(name: str) -> torch.Tensor:
+        _start_flushing(path)
+        return layout.producers[name]()
+
+    with ThreadPoolExecutor(1) as maker:
+
+        def produce(name: str) -> torch.Tensor:
+            current = begun.pop(name, None) or maker.submit(make, name)
+            if (after := following.get(name)) and specs[name].bytes + specs[after].bytes <= OVERLAP_BYTES:
+                begun[after] = maker.submit(make, after)
+            advance(specs[name].bytes)
+            return current.result()
+
+        return write_tensors(path, specs, produce)
+
+
+def _start_flushing(path: Path) -> None:
+    """Send what is written so far to the disk without waiting, so that little is left to wait for at the end."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _Layout:
@@ -81,7 +110,7 @@ class _Layout:
         self.specs: dict[str, TensorSpec] = {}
         self.producers: dict[str, Callable[[], torch.Tensor]] = {}
         self._made: dict[str, torch.Tensor] = {}
-        resized = base.vocabulary_parameters() if changes.vocab_rows != base.vocab_rows else []
+        resized = base.vocabulary if changes.vocab_rows != base.vocab_rows else []
         self.shapes = base.shapes | {name: (changes.vocab_rows, *base.shapes[name][1:]) for name in resized}
         unwritten = {name: None for name in base.shapes if changes.untied or name not in base.tied}
 
@@ -122,7 +151,7 @@ class _Layout:
     def _changed(self, group: Group, stored: str) -> torch.Tensor:
         dtype = self.specs[stored].dtype
         if stored not in self._made:
-            self._made = self.base.to_stored(group, lambda name: self._value(name, dtype))
+            self._made = self.base.architecture.to_stored(group, lambda name: self._value(name, dtype))
         return self._made.pop(stored).to(dtype)
 
     def _value(self, name: str, dtype: torch.dtype) -> torch.Tensor:

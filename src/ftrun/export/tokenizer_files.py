@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from ftrun.base_model import load_config, load_tokenizer, model_folder
 from ftrun.data.trained_format import TrainedFormat
 from ftrun.errors import FtrunError
@@ -49,6 +47,8 @@ def changed_token_ids(settings: Settings, tokenizer: Any, format: TrainedFormat)
 
 def write_tokenizer(folder: Path, settings: Settings, tokenizer: Any, format: TrainedFormat, *, alone: bool) -> None:
     """`alone` says that the folder is an adapter's, with no config.json to tell the tokenizer's class."""
+    from transformers import AutoTokenizer
+
     base = model_folder(settings)
     copy_companions(base, folder)
     copy_files(base, folder, [*TOKENIZER_FILES, *tokenizer.vocab_files_names.values()])
