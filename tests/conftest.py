@@ -7,7 +7,7 @@ import pytest
 from ftrun.settings_sources import without_settings
 from support import tiny
 
-pytest_plugins = ["support.s3_server"] if (Path(__file__).parent / "support/s3_server.py").exists() else []
+pytest_plugins = ["support.s3_server"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,3 +40,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, tiny_llama):
+    """Six steps that hold the awkward cases: 17 rows in steps of 8 leave one row for two ranks, and under this
+    token budget the steps have different numbers of micro-batches."""
+    rows = tiny.write_jsonl(tmp_path_factory.mktemp("rows") / "rows.jsonl", tiny.make_rows(17))
+    return {
+        "model_dir": tiny_llama,
+        "dataset_dir": rows,
+        "epochs": 2,
+        "global_batch_size": 8,
+        "micro_batch_tokens": 48,
+        "learning_rate": 0.01,
+        "lora_dropout": 0,
+        "precision": "fp32",
+    }

@@ -21,10 +21,9 @@ class Advance(Protocol):
 
 
 def configure(*, stream: TextIO | None = None, prefix: str = "", muted: bool = False) -> None:
-    """Send messages to `stream`. A muted process, such as a rank other than zero, says only what is forced."""
+    """Send messages to `stream`, or stderr. A muted process says only what is forced."""
     global _prefix, _muted
-    if stream is not None:
-        _console.file = stream
+    _console.file = stream  # type: ignore[assignment]
     _prefix, _muted = prefix, muted
 
 
@@ -99,3 +98,9 @@ def progress(stage: str, total: int | None, *, unit: str = "", done: int = 0) ->
     else:
         with bar:
             yield advance
+
+
+def show_cursor() -> None:
+    """For after a process that was killed while it drew a bar."""
+    if on_terminal():
+        _console.show_cursor(True)

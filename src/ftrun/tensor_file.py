@@ -62,6 +62,8 @@ def write_tensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable
                 raw = tensor.view(-1).view(torch.uint8).numpy().data
                 digest.update(raw)
                 file.write(raw)
+                del raw
+            del tensor  # before the next is made
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()

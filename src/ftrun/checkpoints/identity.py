@@ -1,0 +1,88 @@
+"""What makes two starts the same run: the model, the tokens, and every setting that changes the maths."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ftrun import base_model
+from ftrun.files import read_json
+from ftrun.settings import DataSettings, Settings
+from ftrun.training.steps import Schedule, examples_to_stream
+
+if TYPE_CHECKING:
+    from ftrun.data import Prepared
+
+SAMPLES, SAMPLE_BYTES = 256, 2**16
+ALWAYS = ("scheduler", "warmup_ratio", "optimizer", "weight_decay", "max_grad_norm", "seed", "shuffle", "streaming")
+TRAINER_MATHS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "neftune_noise_alpha": 0.0}
+DESCRIBED = {
+    "model": "the base model's config or weights",
+    "init_adapter": "the adapter to start from",
+    "held_out": "the held-out examples",
+}
+
+
+def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[str, Any]:
+    """Stored in checkpoints for good: a later release may add keys, but must compute these the same way."""
+    names = [*ALWAYS, "router_loss"]
+    if settings.uses_adapter:
+        names += ["lora_dropout"] + ([] if settings.init_adapter else ["lora_rank", "lora_alpha", "lora_targets"])
+    if settings.quantized:
+        names += ["quant_type", "double_quant"]
+    adapter = settings.init_adapter and base_model.fetch(settings.init_adapter, settings.cache_folder)
+    steered = data.eval and (settings.export_best or settings.early_stopping)
+    return settings.model_dump(mode="json", include=set(names)) | {
+        "method": "qlora" if settings.quantized else "lora" if settings.uses_adapter else "full",
+        "learning_rate": settings.peak_learning_rate,
+        "shuffle_seed": settings.order_seed,
+        "global_batch_size": schedule.global_batch_size,
+        "export_best": settings.export_best,
+        **{key: float(settings.trainer.get(key) or default) for key, default in TRAINER_MATHS.items()},
+        "model": fingerprint(base_model.model_folder(settings), "config.json"),
+        "init_adapter": fingerprint(adapter, "adapter_config.json") if adapter else None,
+        "held_out": data.eval.fingerprint() if data.eval and steered else None,
+        "examples": len(data.train),
+        "tokens": data.train.fingerprint(),
+    }
+
+
+def fingerprint(folder: Path, config_name: str) -> str:
+    """Of the config and of samples spread over the weights: reading a 70B model whole would take minutes."""
+    config = read_json(folder / config_name) if (folder / config_name).is_file() else {}
+    content = {key: value for key, value in config.items() if not key.endswith(("_version", "_name_or_path"))}
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
+    return digest.hexdigest()
+
+
+def differences(record: dict[str, Any], identity: dict[str, Any], settings: Settings, data: "Prepared") -> list[str]:
+    """How this start differs from the run in a checkpoint's or a run's record, in words."""
+    stored = record["identity"]
+    found = [
+        f"{DESCRIBED[key]} changed" if key in DESCRIBED else f"{key} was {stored[key]}, and is now {identity[key]}"
+        for key in stored
+        if key in identity and key not in ("examples", "tokens") and stored[key] != identity[key]
+    ]
+    if stored["tokens"] != identity["tokens"] and not reads_further(record, data):
+        now = settings.model_dump(mode="json")
+        causes = [name for name in DataSettings.model_fields if record["settings"].get(name, now[name]) != now[name]]
+        found.append(
+            f"the training data changed: {stored['examples']:,} examples then, {identity['examples']:,} now"
+            + (", with other tokens or targets" if stored["examples"] == identity["examples"] else "")
+            + (f" (changed settings: {', '.join(causes)})" if causes else "")
+        )
+    return found
+
+
+def reads_further(record: dict[str, Any], data: "Prepared") -> bool:
+    """A longer run takes more of a stream. That is the same data, unless the stream had ended before."""
+    stored = record["identity"]
+    count = stored["examples"]
+    unended = stored["streaming"] and count == examples_to_stream(record["total_steps"], stored["global_batch_size"])
+    return unended and len(data.train) >= count and data.train.fingerprint(count) == stored["tokens"]

@@ -1,0 +1,136 @@
+"""Looks at what earlier starts left, and decides: begin, go on, only deliver, or refuse."""
+
+import os
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from ftrun import records, storage
+from ftrun.checkpoints import store
+from ftrun.checkpoints.identity import differences
+from ftrun.checkpoints.store import Checkpoint, Damaged
+from ftrun.errors import UserError
+from ftrun.settings import Settings, is_s3
+from ftrun.storage.replacing import written_by_ftrun
+from ftrun.storage.stores import store_at
+from ftrun.training.steps import Schedule
+
+if TYPE_CHECKING:
+    from ftrun.data import Prepared
+
+EXPORT_SETTINGS = ("save_mode", "merge_base", "base_model_id", "max_shard_size")
+AFRESH = "use another OUTPUT_DIR and checkpoint folder, or pass --overwrite to start afresh"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # to try, newest first
+    ours: bool = False  # whatever is in the output is this run's
+    exported: str | None = None  # where the finished model already is
+    discard: bool = False  # the checkpoints that are there belong to a run that is being replaced
+    notes: list[str] = field(default_factory=list)
+
+
+def find_checkpoints(settings: Settings) -> Start:
+    whole, notes, damaged = [], [], []
+    for folder in store.folders_in(settings.checkpoint_location):
+        try:
+            if checkpoint := store.read_checkpoint(folder):
+                whole.append(checkpoint)
+            else:
+                notes.append(f"warning: {folder} was never finished, and is passed over.")
+        except Damaged as problem:
+            damaged.append(f"{folder}: {problem}")
+            notes.append(f"warning: {folder} is damaged, and is passed over: {problem}.")
+    if settings.resume_from:
+        return from_given(settings, whole)
+    if damaged and not whole and not settings.overwrite:
+        raise all_damaged(damaged)
+    if not whole:
+        return Start(notes=notes, discard=bool(notes))
+    run_id = whole[0].record["run_id"]
+    return Start(run_id=run_id, checkpoints=[one for one in whole if one.record["run_id"] == run_id], notes=notes)
+
+
+def from_given(settings: Settings, whole: list[Checkpoint]) -> Start:
+    given = open_checkpoint(str(settings.resume_from))
+    run_id = given.record["run_id"]
+    foreign = any(checkpoint.record["run_id"] != run_id for checkpoint in whole)
+    if foreign and not settings.overwrite:
+        raise UserError(f"{settings.checkpoint_location} holds another run than --resume-from.\nTo go on, {AFRESH}.")
+    # The same command again must not go back to where it first began.
+    since = [one for one in whole if one.record["resumed_from"] == absolute(given.location) and not foreign]
+    later = [one for one in whole if one.step > given.step and one not in since]
+    notes = [f"warning: the checkpoints after step {given.step} in {settings.checkpoint_location} will be replaced."]
+    return Start(run_id=run_id, checkpoints=[*since, given], discard=foreign, notes=notes if later else [])
+
+
+def open_checkpoint(location: str) -> Checkpoint:
+    """The checkpoint at a location, or the newest one below it."""
+    folders = store.folders_in(location) or store.folders_in(f"{location}/checkpoints") or [location]
+    for folder in folders:
+        try:
+            if checkpoint := store.read_checkpoint(folder):
+                return checkpoint
+        except Damaged as problem:
+            raise UserError(f"{folder} is not a whole ftrun checkpoint: {problem}.") from None
+    raise UserError(f"{location} holds no finished checkpoint.")
+
+
+def absolute(location: str) -> str:
+    return location if is_s3(location) else os.path.realpath(location)
+
+
+def all_damaged(problems: list[str]) -> UserError:
+    return UserError("every checkpoint of this run is damaged:\n" + "\n".join(problems) + f"\nRestore one, {AFRESH}.")
+
+
+def objections(
+    record: dict[str, Any], identity: dict[str, Any], settings: Settings, data: "Prepared", schedule: Schedule
+) -> list[str]:
+    found = differences(record, identity, settings, data)
+    if schedule.total_steps < record["total_steps"]:
+        found.insert(0, f"the run had {record['total_steps']} steps, and now has fewer: {schedule.total_steps}")
+    return found
+
+
+def refusal(location: str, found: list[str]) -> UserError:
+    listed = "".join(f"- {difference}\n" for difference in found)
+    return UserError(f"{location} holds a run that differs from this one:\n{listed}Put that back, {AFRESH}.")
+
+
+def with_output(
+    start: Start, identity: dict[str, Any], settings: Settings, data: "Prepared", schedule: Schedule
+) -> Start:
+    """Add what the output itself says: whose it is, and whether the model is already there."""
+
+    def same_run(record: dict[str, Any]) -> bool:
+        same_id = not start.checkpoints or record["run_id"] == start.run_id
+        return same_id and not differences(record, identity, settings, data)
+
+    record, manifest = records.read_record(settings.output_dir), storage.read_manifest(settings.output_dir)
+    if record and manifest and not start.checkpoints and not settings.overwrite:
+        found = differences(record, identity, settings, data)
+        if record["state"] == "finished" and record["total_steps"] != schedule.total_steps:
+            found.append(f"it took {record['total_steps']} steps, and no checkpoint is left to go on from")
+        if found:
+            raise refusal(settings.output_dir, found)
+    # A run that left no model and no checkpoint has nothing to lose; an upload cut short has only its journal.
+    writers = written_by_ftrun(store_at(settings.output_dir)).values()
+    ours = start.run_id in writers or bool(record and (same_run(record) or not writers))
+
+    wanted = settings.model_dump(mode="json", include=set(EXPORT_SETTINGS))
+    for location in dict.fromkeys((settings.output_dir, str(settings.local_output))):
+        done = records.read_record(location)
+        if (
+            done
+            and (done["state"], done["total_steps"]) == ("finished", schedule.total_steps)
+            and same_run(done)
+            and wanted.items() <= done["settings"].items()
+            and (not settings.resume_from or start.checkpoints[0].step == done["step"])
+            and (storage.read_manifest(location) or {}).get("run_id") == done["run_id"]
+            and not storage.verify(location)
+        ):
+            return replace(start, ours=ours, exported=location)
+    return replace(start, ours=ours)

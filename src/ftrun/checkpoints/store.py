@@ -1,0 +1,121 @@
+"""A run's checkpoints, in a folder or under an S3 prefix. One counts only once its record is written.
+
+step-00000120/
+  unfinished                 there while the checkpoint is being written or deleted
+  rank-00000.safetensors     each rank's ranges of the weights and moments
+  progress.json              the steps and evaluations so far
+  complete.json              the record: what the run is, and each file's size and SHA-256
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftrun import locations
+from ftrun.errors import FtrunError, UserError
+from ftrun.files import sha256_of
+from ftrun.settings import is_s3
+
+FORMAT_VERSION = 1
+RECORD, UNFINISHED, PROGRESS = "complete.json", "unfinished", "progress.json"
+FOLDER_NAME = re.compile(r"step-\d{8,}")
+OWN_FILE = re.compile(r"rank-\d+\.safetensors|\.?(progress\.json|unfinished|complete\.json)(\.\d+\.partial)?")
+
+
+class Damaged(FtrunError):
+    """A checkpoint that was once whole and is not now."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: str
+    record: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.record["step"]
+
+    def checked_file(self, name: str, downloads: Path) -> Path:
+        path = Path(self.location, name)
+        if is_s3(self.location):
+            from ftrun.storage.s3 import download_file
+
+            download_file(f"{self.location}/{name}", path := downloads / name)
+        if sha256_of(path) != self.record["files"][name]["sha256"]:
+            raise Damaged(f"{name} does not match its checksum")
+        return path
+
+
+def folder_of(root: str, step: int) -> str:
+    return f"{root}/step-{step:08d}"
+
+
+def folders_in(root: str) -> list[str]:
+    """Newest first."""
+    names = [name for name in locations.entries(root) if FOLDER_NAME.fullmatch(name)]
+    return [f"{root}/{name}" for name in sorted(names, key=lambda name: (len(name), name), reverse=True)]
+
+
+def read_checkpoint(folder: str) -> Checkpoint | None:
+    """None for one that was never finished. Sizes are checked here, and checksums by the ranks that read."""
+    sizes = locations.entries(folder)
+    if RECORD not in sizes:
+        if any(UNFINISHED in name for name in sizes) or not sizes:
+            return None
+        raise Damaged(f"it has no {RECORD}")
+    try:
+        record = json.loads(locations.read(f"{folder}/{RECORD}") or b"")
+        claimed, version = record.pop("sha256"), record["format_version"]
+    except (ValueError, KeyError, AttributeError, TypeError):
+        raise Damaged(f"{RECORD} cannot be read") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} has checkpoint format {version}, which needs a newer ftrun.")
+    if claimed != digest_of(record):
+        raise Damaged(f"{RECORD} does not match its checksum")
+    for name, file in record["files"].items():
+        if sizes.get(name) != file["size"]:
+            raise Damaged(f"{name} is {'missing' if name not in sizes else 'not of its recorded size'}")
+    return Checkpoint(folder, record)
+
+
+def digest_of(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def begin(folder: str) -> None:
+    remove(folder)
+    locations.write(f"{folder}/{UNFINISHED}", b"")
+
+
+def commit(folder: str, record: dict[str, Any]) -> None:
+    record = json.loads(json.dumps(record | {"format_version": FORMAT_VERSION}))
+    locations.write(f"{folder}/{RECORD}", json.dumps(record | {"sha256": digest_of(record)}).encode())
+    locations.delete(f"{folder}/{UNFINISHED}")
+
+
+def remove(folder: str) -> None:
+    """Only ftrun's own files, and in an order that leaves an unfinished checkpoint if it is cut short."""
+    names = [name for name in locations.entries(folder) if OWN_FILE.fullmatch(name)]
+    if RECORD in names:
+        locations.write(f"{folder}/{UNFINISHED}", b"")
+    for name in sorted({*names, UNFINISHED}, key=lambda name: (name == UNFINISHED, name != RECORD)) if names else ():
+        locations.delete(f"{folder}/{name}")
+    if not is_s3(folder):
+        with suppress(OSError):  # somebody else's file is in it, or it was never there
+            Path(folder).rmdir()
+
+
+@contextmanager
+def disk_errors_explained(folder: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        raise FtrunError(
+            f"cannot write a checkpoint in {folder}: {problem.strerror or problem}.\n"
+            "Earlier checkpoints are whole. Make room or mend the cause, then run the same command again."
+        ) from None

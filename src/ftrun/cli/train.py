@@ -1,0 +1,20 @@
+"""Fine-tune, export and publish. The same command again resumes."""
+
+import argparse
+
+from ftrun.cli.parsing import add_settings, settings_from
+from ftrun.input_checks import check_inputs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    check_inputs(settings)
+
+    from ftrun import finishing, train
+
+    print(finishing.closing_lines(settings, train(settings)))
+    return 0

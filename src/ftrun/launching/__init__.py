@@ -1,0 +1,1 @@
+"""Plan -> accelerate, torchrun or sbatch; and watching what they start."""

@@ -1,0 +1,104 @@
+"""A private folder through which `ftrun train` and its ranks talk.
+
+The launcher between them cannot be relied on: it loses exit codes, and kills ranks soon after a signal.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+VARIABLE = "_FTRUN_CONTROL"
+FAILURE_KEY = "failure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """input: the user's to mend. error: explained, and would recur. crash: unexplained. lost: a rank is gone."""
+
+    kind: Literal["input", "error", "out_of_memory", "crash", "lost", "peer_lost"]
+    message: str
+
+    @property
+    def exit_code(self) -> int:
+        return 2 if self.kind == "input" else 1
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+@dataclass(frozen=True)
+class Status:
+    rank: int
+    pid: int
+    stepping: bool = False  # among steps, where silence means a hang
+    outcome: Literal["done", "stopped", "failed"] | None = None
+    message: str = ""
+    failure: Failure | None = None
+    last_heard: float = 0.0
+
+
+@dataclass(frozen=True)
+class Control:
+    folder: Path
+
+    @classmethod
+    @contextmanager
+    def created(cls, instructions: dict[str, Any]) -> Iterator["Control"]:
+        # In memory where possible, so that a rank can still report a full disk.
+        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with (
+            tempfile.TemporaryDirectory(prefix="ftrun-", dir=memory) as folder,
+            Path(folder, "instructions.json").open("w") as file,
+        ):
+            json.dump(instructions, file)
+            file.flush()
+            # The kernel drops this lock however its holder dies, which is how the ranks find out.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield cls(Path(folder))
+
+    @property
+    def instructions(self) -> dict[str, Any]:
+        return json.loads((self.folder / "instructions.json").read_bytes())
+
+    def is_abandoned(self) -> bool:
+        try:
+            with (self.folder / "instructions.json").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            return True
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return True
+
+    def request_stop(self, reason: str) -> None:
+        self.write("stop", reason)
+
+    def stop_requested(self) -> str | None:
+        path = self.folder / "stop"
+        return path.read_text() if path.exists() else None
+
+    def report(self, status: Status) -> None:
+        self.write(f"rank-{status.rank}.json", json.dumps(asdict(status)))
+
+    def beat(self, rank: int) -> None:
+        os.utime(self.folder / f"rank-{rank}.json")
+
+    def statuses(self) -> list[Status]:
+        found = []
+        for path in self.folder.glob("rank-*.json"):
+            values = json.loads(path.read_bytes())
+            failure = values["failure"] and Failure(**values["failure"])
+            found.append(Status(**values | {"failure": failure, "last_heard": path.stat().st_mtime}))
+        return sorted(found, key=lambda status: status.rank)
+
+    def write(self, name: str, content: str) -> None:
+        (partial := self.folder / f".{name}").write_text(content)
+        partial.replace(self.folder / name)

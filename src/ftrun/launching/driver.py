@@ -1,0 +1,137 @@
+"""`ftrun train` on one node: check, plan, tokenise, then launch until the run is done, stopped or failed."""
+
+import os
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from ftrun import base_model, console, finishing, records
+from ftrun.errors import FtrunError, Stopped, UserError
+from ftrun.launching import cluster
+from ftrun.launching.command import DEFAULT_HEAD_PORT, threads_per_rank
+from ftrun.launching.control import Control, Failure
+from ftrun.launching.job import Job, command_for, open_job, planner_for, remember_out_of_memory
+from ftrun.launching.lock import claimed
+from ftrun.launching.preflight import announce, check_job, check_settings
+from ftrun.launching.rank import STOP_SIGNALS
+from ftrun.launching.supervisor import Ending, Supervisor
+from ftrun.planning import Hardware, Plan, detect_hardware, plan_as_dict
+from ftrun.settings import Settings
+
+OUT_OF_MEMORY_RESTARTS = 5
+
+
+class StopRequests:
+    """Before the launch a signal stops at once, as there is nothing to save. After it the ranks are asked."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.launched = self.interrupted = False
+
+    def __call__(self, number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted |= number == signal.SIGINT
+        if self.reason is None:
+            self.reason = signal.Signals(number).name
+            if not self.launched:
+                raise Stopped(f"Stopped by {self.reason}, with nothing lost. Run the same command again.")
+            hint = " Ctrl-C again quits at once." if self.interrupted else ""
+            os.write(2, f"\n{self.reason}: stopping after this step, with a checkpoint.{hint}\n".encode())
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        # Only the main thread may handle signals; a caller in another one keeps its own.
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # as under nohup
+        before = {number: signal.signal(number, self) for number in numbers if number not in ignored}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def train(settings: Settings) -> finishing.Result:
+    started, requests = time.time(), StopRequests()
+    settings = cluster.with_cluster(settings, os.environ)
+    first_node = not settings.node_rank
+    with requests.listening():
+        check_settings(settings)
+        base_model.model_folder(settings)
+        with claimed(settings) if first_node else nullcontext():
+            hardware = replace(detect_hardware(), nodes=settings.nodes or 1)
+            job = open_job(settings, planner_for(hardware), sees_output=first_node)
+            if job.start.exported and job.plan.nodes == 1:
+                return finishing.deliver_only(settings, job.start.exported)
+            job = with_head(job)
+            check_job(job, sees_output=first_node)
+            announce(job)
+            requests.launched = True
+            launch_until_ended(job, hardware, requests, started)
+    return finishing.result_of(settings) if first_node else finishing.Result(settings.output_dir)
+
+
+def with_head(job: Job) -> Job:
+    settings = job.settings
+    if job.plan.nodes == 1:
+        return job
+    if settings.node_rank is None or not settings.head_address:
+        raise UserError(f"a run on {job.plan.nodes} nodes needs --node-rank and --head-address on each of them.")
+    return replace(job, settings=settings.model_copy(update={"head_port": settings.head_port or DEFAULT_HEAD_PORT}))
+
+
+def launch_until_ended(job: Job, hardware: Hardware, requests: StopRequests, started: float) -> None:
+    settings, plan = job.settings, job.plan
+    restarts = shrinks = 0
+    reason = None
+    while True:
+        ending = launch(settings, plan, hardware, requests, {"started": started, "restart_reason": reason})
+        if ending.outcome == "stopped":
+            raise Stopped(ending.message)
+        if (failure := ending.failure) is None:
+            return
+        reason = failure.message
+        if not settings.node_rank:
+            records.record_failure(settings.local_output, reason)
+        smaller = remember_out_of_memory(settings, plan) if failure.kind == "out_of_memory" else None
+        if requests.reason and (smaller or failure.kind == "lost"):
+            raise Stopped(f"{reason}\nA stop was asked for. The same command goes on from the last checkpoint.")
+        if smaller and shrinks < OUT_OF_MEMORY_RESTARTS:
+            shrinks, plan = shrinks + 1, smaller
+            console.warn(
+                f"{reason}\nRestarting from the last checkpoint, if any, with micro-batches of "
+                f"{plan.micro_batch_tokens} tokens and {plan.recompute_layers} layers recomputed. "
+                "The result is the same."
+            )
+        elif failure.kind in ("lost", "crash") and restarts < settings.max_restarts:
+            restarts += 1
+            console.warn(f"{reason}\nRestart {restarts} of {settings.max_restarts}, from the last checkpoint.")
+        else:
+            raise error_for(failure)
+
+
+def launch(
+    settings: Settings, plan: Plan, hardware: Hardware, requests: StopRequests, instructions: dict[str, Any]
+) -> Ending:
+    command = command_for(settings, plan, hardware)
+    print(f"Profile: {plan.profile}\nCommand: {shlex.join(command)}", flush=True)
+    with Control.created(instructions | {"plan": plan_as_dict(plan)}) as control:
+        supervisor = Supervisor(settings=settings, plan=plan, control=control, stop_reason=lambda: requests.reason)
+        try:
+            return supervisor.run(command, threads_per_rank(plan, hardware.cores))
+        finally:
+            console.show_cursor()
+
+
+def error_for(failure: Failure) -> FtrunError:
+    advice = {
+        "out_of_memory": "\nNothing is left to shrink. Lower MAX_SEQ_LEN, add GPUs, or unset the memory settings.",
+        "lost": "\nThe same command goes on from the last checkpoint; --max-restarts does that by itself.",
+    }
+    return (UserError if failure.kind == "input" else FtrunError)(failure.message + advice.get(failure.kind, ""))

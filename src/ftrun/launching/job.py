@@ -1,0 +1,146 @@
+"""Settings -> plan -> tokens: everything that is known about a run before any rank starts."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from ftrun import console, locations
+from ftrun.checkpoints import resume
+from ftrun.checkpoints.identity import identify
+from ftrun.checkpoints.resume import Start
+from ftrun.errors import FtrunError, UserError
+from ftrun.launching import cluster
+from ftrun.launching.command import launch_command
+from ftrun.planning import Hardware, Plan, cheaper, make_plan
+from ftrun.settings import Settings
+from ftrun.training.steps import Schedule, examples_to_stream, make_schedule
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ftrun.data import Prepared
+
+Planner = Callable[[Settings, "np.ndarray | None"], Plan]
+MEMORY_CHOICES = ("micro_batch_tokens", "recompute_layers", "keep_gathered")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: Settings
+    plan: Plan
+    data: "Prepared"
+    schedule: Schedule
+    start: Start
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identify(self.settings, self.data, self.schedule)
+
+
+@dataclass(frozen=True)
+class Preview:
+    plan: Plan
+    steps: int | None
+    command: list[str]
+
+
+def plan_job(settings: Settings, hardware: Hardware, *, dataset_optional: bool = True) -> Preview:
+    """What `train` would do, for `plan` and `submit`. It reads no weights."""
+    planner = planner_for(hardware)
+    if dataset_optional and "dataset_dir" not in settings.model_fields_set and not has_default_dataset(settings):
+        plan, steps = planner(settings, None), settings.max_steps
+    else:
+        try:
+            start = Start() if settings.overwrite else resume.find_checkpoints(settings)
+        except FtrunError as problem:
+            console.warn(f"planned as a new run, as its checkpoints could not be read: {problem}")
+            start = Start()
+        job = assemble(settings, planner, start)
+        plan, steps = job.plan, job.schedule.total_steps
+    return Preview(plan, steps, command_for(settings, plan, hardware))
+
+
+def has_default_dataset(settings: Settings) -> bool:
+    return all(map(os.path.exists, settings.dataset_dir))
+
+
+def command_for(settings: Settings, plan: Plan, hardware: Hardware) -> list[str]:
+    return launch_command(settings, plan, hardware.cores, torchrun=cluster.uses_torchrun(os.environ))
+
+
+def planner_for(hardware: Hardware, **launched: Any) -> Planner:
+    def plan(settings: Settings, lengths: "np.ndarray | None") -> Plan:
+        return after_out_of_memory(settings, make_plan(settings, hardware, lengths, **launched))
+
+    return plan
+
+
+def open_job(settings: Settings, planner: Planner, *, sees_output: bool) -> Job:
+    """Plan the run, and settle how it stands to what earlier starts left. Only node 0 sees the output."""
+    afresh = partial(assemble, settings.model_copy(update={"rebuild_cache": False}), planner)
+    job = assemble(settings, planner, resume.find_checkpoints(settings))
+    for newest in job.start.checkpoints[:1]:
+        if found := resume.objections(newest.record, job.identity, settings, job.data, job.schedule):
+            if not settings.overwrite or settings.resume_from:
+                raise resume.refusal(newest.location, found)
+            job = afresh(Start(discard=True, notes=[f"--overwrite: starting afresh, as {found[0]}."]))
+    if sees_output:
+        start = resume.with_output(job.start, job.identity, settings, job.data, job.schedule)
+        if start.exported == settings.output_dir and settings.overwrite and not settings.resume_from:
+            return afresh(Start(discard=True, notes=["--overwrite: this run had finished, and starts afresh."]))
+        job = replace(job, start=start)
+    return job
+
+
+def assemble(settings: Settings, planner: Planner, start: Start) -> Job:
+    from ftrun.data import prepare
+
+    stored = start.checkpoints[0].record if start.checkpoints else None
+    fixed = settings
+    if stored and not settings.global_batch_size:
+        fixed = settings.model_copy(update={"global_batch_size": stored["identity"]["global_batch_size"]})
+    needed = None
+    if settings.streaming and settings.max_steps:
+        needed = examples_to_stream(settings.max_steps, size := planner(fixed, None).global_batch_size)
+        fixed = fixed.model_copy(update={"global_batch_size": size})
+    data = prepare(settings, needed=needed)
+    if not data.eval and (settings.export_best or settings.early_stopping or settings.eval_steps):
+        raise UserError("evaluation needs held-out data. Give --eval-dataset or --eval-fraction.")
+    plan = planner(fixed, data.train.lengths)
+    schedule = make_schedule(settings, len(data.train), plan.global_batch_size)
+    if stored:
+        schedule = replace(schedule, warmup_steps=stored["warmup_steps"])
+    return Job(settings=settings, plan=plan, data=data, schedule=schedule, start=start)
+
+
+def out_of_memory_file(settings: Settings) -> str:
+    return f"{settings.local_output}/run/logs/out_of_memory.json"
+
+
+def layout_of(plan: Plan) -> list[object]:
+    return [plan.profile, plan.world_size, plan.device, plan.precision, plan.total_params, plan.longest_example]
+
+
+def remember_out_of_memory(settings: Settings, plan: Plan) -> Plan | None:
+    """The next plan to try, which later starts on the same layout will take too."""
+    if smaller := cheaper(plan, settings, plan.longest_example):
+        content = {"layout": layout_of(plan)} | {name: getattr(smaller, name) for name in MEMORY_CHOICES}
+        locations.write(out_of_memory_file(settings), json.dumps(content).encode())
+    return smaller
+
+
+def after_out_of_memory(settings: Settings, plan: Plan) -> Plan:
+    learned = json.loads(locations.read(out_of_memory_file(settings)) or b"{}")
+    if learned.get("layout") != layout_of(plan):
+        return plan
+    note = "An earlier start ran out of memory, so this one uses the smaller settings that it recorded."
+    while (
+        plan.micro_batch_tokens > learned["micro_batch_tokens"]
+        or plan.recompute_layers < learned["recompute_layers"]
+        or plan.keep_gathered > learned["keep_gathered"]
+    ) and (smaller := cheaper(plan, settings, plan.longest_example)):
+        plan = replace(smaller, notes=list(dict.fromkeys([*plan.notes, note])))
+    return plan

@@ -1,0 +1,91 @@
+"""One live run to an output. A dead run's claim is never in the way."""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ftrun import console, locations
+from ftrun.errors import FtrunError, UserError
+from ftrun.settings import Settings, is_s3
+
+LEASE_SECONDS = 3.0
+MISSED_RENEWALS = 4
+
+
+@contextmanager
+def claimed(settings: Settings) -> Iterator[None]:
+    with ExitStack() as claims:
+        claims.enter_context(locked(settings.local_output, settings.output_dir))
+        if is_s3(settings.checkpoint_location):
+            claims.enter_context(leased(settings.checkpoint_location))
+        yield
+
+
+def in_use(location: str, holder: str = "") -> UserError:
+    return UserError(f"another run{holder} is writing to {location}.\nWait for it, stop it, or use another OUTPUT_DIR.")
+
+
+@contextmanager
+def locked(output: Path, shown_as: str) -> Iterator[None]:
+    folder = output / "run"
+    made = [path for path in (folder, output) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (lock := FileLock(folder / "lock")).acquire(timeout=0)
+    except Timeout:
+        raise in_use(shown_as) from None
+    except OSError as problem:
+        raise UserError(f"OUTPUT_DIR: cannot write to {output}: {problem.strerror}.") from None
+    try:
+        yield
+    finally:
+        # A refused run leaves nothing in a folder that is not its own.
+        if made and [path.name for path in folder.iterdir()] == ["lock"]:
+            (folder / "lock").unlink()
+        lock.release()
+        for path in made:
+            with suppress(OSError):
+                path.rmdir()
+
+
+@contextmanager
+def leased(prefix: str) -> Iterator[None]:
+    """S3 has no locks, so the holder keeps changing an object. Watching for a change needs no common clock."""
+    location = f"{prefix}/lease.json"
+    holder = {"host": socket.gethostname(), "pid": os.getpid()}
+    if (seen := locations.read(location)) is not None:
+        console.say(f"Checking that the run which last used {prefix} has ended.")
+        for _ in range(MISSED_RENEWALS):
+            time.sleep(LEASE_SECONDS)
+            if (current := locations.read(location)) is None:
+                break
+            if current != seen:
+                raise in_use(prefix, f" on {json.loads(current)['host']}")
+    released = threading.Event()
+
+    def renew() -> None:
+        locations.write(location, json.dumps(holder | {"renewal": uuid.uuid4().hex}).encode())
+
+    def keep_renewing() -> None:
+        while not released.wait(LEASE_SECONDS):
+            with suppress(FtrunError):  # an outage is for the next checkpoint to report
+                renew()
+
+    renew()
+    (thread := threading.Thread(target=keep_renewing, daemon=True)).start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join(LEASE_SECONDS)
+        if not thread.is_alive():
+            with suppress(FtrunError):
+                locations.delete(location)

@@ -1,0 +1,202 @@
+"""Runs the launcher once, watches its ranks, and says how they ended. It leaves no process behind."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from ftrun.launching import control as control_module
+from ftrun.launching.control import FAILURE_KEY, Control, Failure, Status
+from ftrun.launching.rank import attempt_name
+from ftrun.planning.plan import Plan
+from ftrun.settings import Settings
+from ftrun.settings_sources import without_settings
+
+POLL_SECONDS = 0.1
+# After the first sign of trouble, the other ranks get this long to say what they saw.
+GRACE_SECONDS = 5.0
+A_DAY = "86400"
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Literal["done", "stopped", "failed"]
+    message: str = ""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervisor:
+    settings: Settings
+    plan: Plan
+    control: Control
+    stop_reason: Callable[[], str | None]
+
+    @property
+    def log(self) -> Path:
+        suffix = f"-{self.settings.node_rank or 0}" if self.plan.nodes > 1 else ""
+        return self.settings.local_output / "run" / "logs" / f"launcher{suffix}.log"
+
+    def run(self, command: list[str], threads: str) -> Ending:
+        environment = {key: value for key, value in without_settings(os.environ).items() if key[:4] != "PET_"}
+        environment |= {
+            control_module.VARIABLE: str(self.control.folder),
+            "OMP_NUM_THREADS": threads,
+            # A scheduler may signal the launcher too, which must then neither die nor hurry the save.
+            "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": A_DAY,
+        }
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        sys.stdout.flush()
+        with self.log.open("a") as log:
+            launcher = psutil.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                stderr=2 if self.settings.verbose else log,
+                start_new_session=True,  # the terminal's Ctrl-C is for this process alone
+                preexec_fn=die_with_parent(),
+            )
+        family: set[psutil.Process] = {launcher}
+        try:
+            return self.watch(launcher, family)
+        finally:
+            end_all(family)
+            launcher.wait()
+
+    def watch(self, launcher: psutil.Popen, family: set[psutil.Process]) -> Ending:
+        began, trouble_since = time.monotonic(), None
+        expected = self.plan.world_size // self.plan.nodes
+        ranks: dict[int, psutil.Process | None] = {}
+        while True:
+            # Looked at before the statuses, so that a rank's last word is never taken for silence.
+            gone = {rank for rank, process in ranks.items() if not is_alive(process)}
+            launcher_gone = launcher.poll() is not None
+            statuses = self.control.statuses()
+            for status in statuses:
+                if status.rank not in ranks:
+                    ranks[status.rank] = process = process_of(status.pid)
+                    family.update([process] if process else [])
+            silent = [status for status in statuses if status.outcome is None]
+            failed = any(status.failure for status in statuses)
+
+            if (reason := self.stop_reason()) and not self.control.stop_requested():
+                self.control.request_stop(reason)
+            if not statuses and reason:
+                return Ending("stopped", f"Stopped by {reason} before training began. Run the same command again.")
+            if len(statuses) == expected and not silent and not failed:
+                if len(gone) == expected:
+                    return calm_ending(statuses)
+            elif failed or launcher_gone or any(status.rank in gone for status in silent):
+                trouble_since = trouble_since or time.monotonic()
+                if all(status.rank in gone for status in silent) or time.monotonic() - trouble_since > GRACE_SECONDS:
+                    return Ending("failed", failure=self.diagnose(statuses, gone, launcher))
+            elif failure := self.overdue(statuses, began):
+                return Ending("failed", failure=self.share(failure))
+            time.sleep(POLL_SECONDS)
+
+    def overdue(self, statuses: list[Status], began: float) -> Failure | None:
+        settings = self.settings
+        if not statuses and self.plan.nodes > 1 and time.monotonic() - began > settings.join_timeout:
+            return self.nobody_came()
+        limit = settings.collective_timeout + 2 * GRACE_SECONDS
+        quiet = [status for status in statuses if status.stepping and time.time() - status.last_heard > limit]
+        if statuses and len(quiet) == len(statuses):
+            return Failure("lost", f"{named(quiet)} made no progress for {settings.collective_timeout:g} s.")
+        return None
+
+    def nobody_came(self) -> Failure:
+        return Failure(
+            "error",
+            f"not all {self.plan.nodes} nodes met at {self.settings.head_address}:{self.settings.head_port} "
+            f"within {self.settings.join_timeout:g} s.\n"
+            "Check that every node was started and can reach that address, or raise --join-timeout.",
+        )
+
+    def diagnose(self, statuses: list[Status], gone: set[int], launcher: psutil.Popen) -> Failure:
+        """The cause, not its echoes: when one rank fails, the others only lose contact."""
+        failures = [status.failure for status in statuses if status.failure]
+        silent = [status for status in statuses if status.outcome is None]
+        if causes := [failure for failure in failures if failure.kind != "peer_lost"]:
+            return causes[0]
+        if (code := launcher.poll()) is not None and code < 0:
+            return self.share(Failure("lost", f"the launcher was killed by {signal.Signals(-code).name}."))
+        if dead := [status for status in silent if status.rank in gone]:
+            reason = "It was killed, as by the kernel when memory runs out, or crashed in compiled code"
+            return self.share(Failure("lost", f"{named(dead)} died. {reason}; see {self.log.parent}."))
+        if failures and silent:
+            return self.share(Failure("lost", f"{named(silent)} hung, and the other ranks gave up waiting."))
+        if failures:
+            return Failure("lost", failures[0].message)
+        last_lines = "\n".join(self.log.read_text(errors="replace").strip().splitlines()[-4:])
+        return Failure("lost", f"the launcher ended before its ranks began. From {self.log}:\n{last_lines}")
+
+    def share(self, failure: Failure) -> Failure:
+        """Tell the other nodes' ranks, which may be waiting in a collective that nothing else would end."""
+        address, port = self.settings.head_address, self.settings.head_port
+        if self.plan.nodes > 1 and address and port and self.control.statuses():
+            from torch.distributed import PrefixStore, TCPStore
+
+            with suppress(RuntimeError, OSError):  # node 0 is gone, and they will see that for themselves
+                socket.create_connection((address, port), timeout=GRACE_SECONDS).close()
+                store = PrefixStore(attempt_name(), TCPStore(address, port, timeout=timedelta(seconds=GRACE_SECONDS)))
+                store.compare_set(FAILURE_KEY, "", failure.as_json())
+        return failure
+
+
+def calm_ending(statuses: list[Status]) -> Ending:
+    stopped = [status for status in statuses if status.outcome == "stopped"]
+    return Ending("stopped", stopped[0].message) if stopped else Ending("done")
+
+
+def named(statuses: list[Status]) -> str:
+    numbers = ", ".join(str(status.rank) for status in statuses)
+    return f"rank{'s' if len(statuses) > 1 else ''} {numbers} on {socket.gethostname()}"
+
+
+def process_of(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        return None
+
+
+def is_alive(process: psutil.Process | None) -> bool:
+    try:
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def end_all(family: set[psutil.Process]) -> None:
+    """psutil checks that a process id still means the same process before it signals."""
+    for process in list(family):
+        with suppress(psutil.NoSuchProcess):
+            family.update(process.children(recursive=True))
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    # A GPU's memory is free for a restart only once its process has really gone.
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS / 5)
+
+
+def die_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

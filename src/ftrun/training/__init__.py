@@ -1,0 +1,1 @@
+"""What all ranks do together: load, shard, step, evaluate, save and gather."""

@@ -1,0 +1,134 @@
+"""Puts a LoRA adapter on the model: a new one, or one to start from."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ftrun import base_model, console
+from ftrun.errors import UserError
+from ftrun.planning.model_shape import EXPERTS_AND_ROUTERS, READ_DIRECTLY
+from ftrun.settings import Settings
+from ftrun.settings_sources import nearest
+from ftrun.training.model import language_model
+
+
+def linear_layers(model: Any) -> dict[str, nn.Module]:
+    """The language model's linear layers by name: not the head, nor a vision tower's."""
+    inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module in inside and not READ_DIRECTLY.search(name)
+    }
+
+
+def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> Any:
+    start = base_model.fetch(settings.init_adapter, settings.cache_folder) if settings.init_adapter else None
+    config = stored_config(start) if start else new_config(model, settings)
+    config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
+    if trained_tokens and not config.trainable_token_indices and not config.modules_to_save:
+        config.trainable_token_indices = token_indices(model, trained_tokens)
+    elif left_out := set(trained_tokens) - tokens_of(config) if not config.modules_to_save else None:
+        raise UserError(f"--init-adapter trains some tokens' embeddings, but not the new {sorted(left_out)}.")
+    # The same first adapter on every rank and layout.
+    torch.manual_seed(settings.seed)
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as problem:
+        raise UserError(f"the adapter does not fit {settings.model_dir}: {problem}") from None
+    if isinstance(model.get_output_embeddings(), BaseTunerLayer):
+        raise UserError("TRL cannot train LoRA on the output head. Leave it out of the targets, or use METHOD=full.")
+    if start:
+        load_adapter(adapted, start)
+    return adapted
+
+
+def new_config(model: Any, settings: Settings) -> LoraConfig:
+    names = [name for name, _ in model.named_modules()]
+    targets = targets_for(type(model).__name__, settings)
+    for target in targets:
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
+            raise UserError(
+                f"--lora-targets: {type(model).__name__} has no module {target}.{nearest(target, known)}\n"
+                f"Its linear layers are {', '.join(known)}."
+            )
+    modules: list[str] | str = list(targets)
+    if not targets:
+        chosen = {name for name in linear_layers(model) if not EXPERTS_AND_ROUTERS.search(name)}
+        modules = sorted({name.rpartition(".")[2] for name in chosen})
+        # Short names suit servers best, but PEFT would carry them over to other towers and to fused experts.
+        if chosen != {name for name in names if name.rpartition(".")[2] in modules} or any(
+            name.endswith(".experts") for name in names
+        ):
+            modules = "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in chosen}))
+    alpha = settings.lora_alpha
+    return LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        target_modules=modules,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+
+
+def targets_for(class_name: str, settings: Settings) -> tuple[str, ...]:
+    targets = settings.lora_targets
+    if isinstance(targets, dict):
+        matches = [names for pattern, names in targets.items() if re.search(pattern, class_name, re.IGNORECASE)]
+        if not matches:
+            console.warn(f"no pattern in lora_targets matches {class_name}, so all linear layers are adapted.")
+        targets = matches[0] if matches else ()
+    return () if targets == ("all-linear",) else targets
+
+
+def token_indices(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embedding.weight is head.weight:
+        return tokens
+    return {name: tokens for name, module in model.named_modules() if module in (embedding, head)}
+
+
+def tokens_of(config: LoraConfig) -> set[int]:
+    indices = config.trainable_token_indices or []
+    return set.intersection(*map(set, indices.values())) if isinstance(indices, dict) else set(indices)
+
+
+def stored_config(folder: Path) -> LoraConfig:
+    if not (folder / "adapter_config.json").is_file():
+        hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+        raise UserError(f"--init-adapter: {folder} has no adapter_config.json.{hint}")
+    config = PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"--init-adapter: {folder} is a {config.peft_type.value} adapter, and ftrun trains LoRA.")
+    if str(config.init_lora_weights).lower().startswith(("pissa", "olora", "loftq", "corda")):
+        raise UserError(f"--init-adapter: {folder} changes its base ({config.init_lora_weights}). Convert it to LoRA.")
+    config.init_lora_weights = True
+    return config
+
+
+@torch.no_grad()
+def load_adapter(adapted: Any, folder: Path) -> None:
+    stored, parameters = load_peft_weights(str(folder), device="cpu"), trainable_parameters(adapted)
+    needed = {name for name in parameters if "trainable_tokens" not in name}
+    wrong = [name for name in stored if name not in parameters or stored[name].shape != parameters[name].shape]
+    if misfits := sorted({*wrong, *needed - stored.keys()}):
+        raise UserError(f"--init-adapter: {folder} was made for another model: {misfits[0]} does not match.")
+    for name, tensor in stored.items():
+        parameters[name].data = tensor.to(torch.float32, copy=True)
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that checkpoints and PEFT's adapter files use, which leave out the adapter's own name."""
+    adapter_name = re.compile(r"(?<=lora_magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default(?=\.|$)")
+    return {adapter_name.sub("", name): p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def config_as_json(adapted: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(adapted.peft_config["default"].to_dict(), default=sorted))

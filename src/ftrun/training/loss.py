@@ -1,0 +1,87 @@
+"""The loss and its gradient in one chunked pass over target positions: the full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ftrun.planning.memory import LOGITS_IN_A_CHUNK
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitRule":
+        # A model with a rule under any other name fails the start-up probe, and keeps its own head.
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """Gives the summed loss, and each target's own loss with no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        rule: LogitRule,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        ctx.gradients = grad_hidden, grad_weight, grad_bias = [
+            torch.zeros_like(tensor, dtype=torch.float32) if want and tensor is not None else None
+            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
+        ]
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        rows = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // len(weight))
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            logits = torch.nn.functional.linear(hidden[chunk], weight, None if bias is None else bias.to(dtype))
+            losses[chunk], grad = loss_and_gradient(logits.float(), targets[chunk, None], rule, any(wanted))
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
+            grad = grad.to(dtype)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = grad @ weight
+            if grad_weight is not None and dtype == torch.float32:
+                grad_weight.addmm_(grad.T, hidden[chunk])
+            elif grad_weight is not None:
+                grad_weight += grad.T @ hidden[chunk]
+            del logits, grad
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if grad is None else grad.mul_(grad_outputs[0]) for grad in gradients), None, None, None, None
+
+
+def loss_and_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, rule: LogitRule, with_gradient: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Works in place: `logits` becomes the gradient."""
+    slope: torch.Tensor | float = rule.scale
+    if rule.softcap:
+        logits.mul_(rule.scale / rule.softcap).tanh_()
+        slope = logits.square().neg_().add_(1).mul_(rule.scale)
+        logits.mul_(rule.softcap)
+    elif rule.scale != 1:
+        logits.mul_(rule.scale)
+    chosen = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets)
+    total = logits.exp_().sum(-1, keepdim=True)
+    if with_gradient:
+        logits.scatter_add_(-1, targets, -total).div_(total)
+        if rule != LogitRule():
+            logits.mul_(slope)
+    return (total.log() - chosen).squeeze(-1), logits

@@ -1,0 +1,135 @@
+"""Tries each fast path against the stock one, on this model and device, and keeps those that agree."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from ftrun import console
+from ftrun.training import attention
+from ftrun.training.batches import Tokens
+from ftrun.training.forward import Paths, Scorer
+from ftrun.training.group import Group
+
+PROBE_LENGTHS = (16, 9, 13)
+# Mean difference in a token's loss that rounding explains. Attention across examples gives far more.
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+TF32_TOLERANCE = 2e-2
+INSTEAD = {
+    "flat": "Micro-batches are padded",
+    "varlen_attention": "Attention runs an example at a time",
+    "chunked_loss": "The loss uses the model's own logits",
+    "fast_lora": "PEFT's own LoRA layers run",
+}
+
+
+def choose_paths(
+    scorer: Scorer,
+    token_losses: Callable[[Sequence[Tokens]], torch.Tensor],
+    samples: Sequence[Tokens],
+    longest: int,
+    group: Group,
+) -> Paths:
+    """`token_losses` scores examples, with no gradient, by the scorer's current paths."""
+    cuts = [samples[index % len(samples)][0][:length] for index, length in enumerate(PROBE_LENGTHS)]
+    examples = [(tokens, tokens) for tokens in cuts]
+    tf32 = group.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    tolerance = max(TOLERANCE[scorer.dtype], TF32_TOLERANCE if tf32 else 0)
+    expected = token_losses(examples)
+
+    def objection(paths: Paths) -> str | None:
+        try:
+            with scorer.using(paths):
+                difference = float((token_losses(examples) - expected).abs().mean())
+        except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as problem:
+            if isinstance(problem, torch.OutOfMemoryError | torch.distributed.DistError):
+                raise
+            return f"the fast path failed on this model ({type(problem).__name__}: {problem})"
+        found = None if difference <= tolerance else f"the fast path's losses differed by {difference:.2g}"
+        if paths.flat and not found:
+            found = hidden_window(scorer, longest)
+        return next(filter(None, group.gather(found)), None)
+
+    wanted = {"flat": why_not_flat(scorer.model, longest)}
+    wanted["chunked_loss"] = "the router's loss needs them" if scorer.router_loss else None
+    if scorer.lora_layers:
+        wanted["fast_lora"] = None
+    if group.device.type == "cuda" and not wanted["flat"]:
+        wanted["varlen_attention"] = next(filter(None, group.gather(why_not_varlen(scorer, group.device))), None)
+    paths = Paths(**{name: reason is None for name, reason in wanted.items()})
+    if objection(paths):
+        candidates, paths = [name for name, on in asdict(paths).items() if on], Paths()
+        for name in candidates:
+            wanted[name] = objection(trial := replace(paths, **{name: True}))
+            paths = paths if wanted[name] else trial
+    for name, reason in wanted.items():
+        if reason:
+            console.say(f"{INSTEAD[name]}: {reason}.")
+    return replace(paths, varlen_attention=paths.varlen_attention and paths.flat)
+
+
+def why_not_flat(model: Any, longest: int) -> str | None:
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if longest <= (getattr(config, "attention_chunk_size", None) or 0):
+        kinds.discard("chunked_attention")
+    if kinds or getattr(model, "_is_stateful", False):
+        return f"this model has {', '.join(sorted(kinds)) or 'recurrent'} layers"
+    if not model.is_backend_compatible() or "position_ids" not in inspect.signature(type(model).forward).parameters:
+        return "this model has its own attention code"
+    return None
+
+
+def hidden_window(scorer: Scorer, longest: int) -> str | None:
+    """A window that a model applies only through its mask would not show on the probe's short examples."""
+    config = scorer.model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if window and used and window < longest and not any(scorer.windows_seen):
+        return "this model applies its sliding window through the mask"
+    return None
+
+
+def why_not_varlen(scorer: Scorer, device: torch.device) -> str | None:
+    """Checks the kernel alone, forward and backward, so that its failure leaves no sharded model half run."""
+    if scorer.dtype == torch.float32:
+        return "flash attention needs a 16-bit type"
+    config = scorer.model.config.get_text_config()
+    config = config.per_layer_config[0] if config.is_heterogeneous else config
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    lengths = [40, 7, 81]
+    boundaries = torch.tensor([0, 40, 47, 128], dtype=torch.int32, device=device)
+    inputs = [
+        torch.randn(1, count, 128, size, device=device, dtype=scorer.dtype, requires_grad=True)
+        for count in (heads, key_heads, key_heads)
+    ]
+
+    def run(use_varlen: bool, window: int | None) -> torch.Tensor:
+        output, _ = attention.flat_attention(
+            scorer.model,
+            inputs[0],
+            inputs[1],
+            inputs[2],
+            None,
+            example_lengths=lengths,
+            example_boundaries=boundaries,
+            use_varlen=use_varlen,
+            windows_seen=set(),
+            sliding_window=window,
+        )
+        gradients = torch.autograd.grad(output, inputs, output.detach())
+        return torch.cat([tensor.detach().float().flatten() for tensor in (output, *gradients)])
+
+    for window in (None, 8):
+        expected = run(False, window)
+        try:
+            error = float((run(True, window) - expected).norm() / expected.norm())
+        except (RuntimeError, ValueError) as problem:
+            return f"flash attention does not run here ({str(problem).splitlines()[0]})"
+        if not error < 0.03:
+            return f"flash attention differed by {error:.1%}"
+    return None

@@ -1,0 +1,42 @@
+"""Greedy replies to a few held-out prompts, for the report."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from ftrun.training.batches import IGNORED
+from ftrun.training.forward import Paths
+from ftrun.training.passes import Passes
+
+if TYPE_CHECKING:
+    from ftrun.data import Prepared
+
+REPLY_TOKENS = 64
+
+
+@torch.no_grad()
+def sample_replies(passes: Passes, data: "Prepared", count: int) -> list[dict[str, str]]:
+    """Every rank does the same, so none waits. A sharded model would be gathered for each token, and is spared."""
+    engine, tokenizer = passes.engine, data.tokenizer
+    if engine.sharded or not data.eval:
+        return []
+    stops = [token for token in (*data.format.stop_token_ids, tokenizer.eos_token_id) if token is not None]
+    engine.wrapped.eval()
+    samples = []
+    for index in range(min(count, len(data.eval))):
+        input_ids, labels = data.eval[index]
+        first_target = int(np.argmax(labels != IGNORED))
+        # Plain text has no prompt, so its first half serves.
+        split = first_target if first_target > 1 else min(len(input_ids) // 2, REPLY_TOKENS)
+        prompt = torch.tensor(input_ids[None, :split], device=engine.group.device)
+        length = min(REPLY_TOKENS, max(len(input_ids), data.stats["max_seq_len"]) - split)
+        config = GenerationConfig(max_new_tokens=length, do_sample=False, eos_token_id=stops or None, use_cache=True)
+        with passes.scorer.using(Paths()):
+            output = passes.scorer.model.generate(prompt, config, attention_mask=torch.ones_like(prompt))
+        texts = (input_ids[:split], input_ids[split:][labels[split:] != IGNORED], output[0, split:])
+        decoded = [tokenizer.decode(tokens.tolist(), skip_special_tokens=True) for tokens in texts]
+        samples.append(dict(zip(("prompt", "expected", "reply"), decoded, strict=True)))
+        passes.rank.beat()
+    return samples

@@ -1,0 +1,146 @@
+"""Which examples make up each step, and how they are dealt to ranks. Every rank computes the same."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ftrun.settings import Settings
+
+# A stream is shuffled within windows, so that reading further never changes the steps already taken.
+STREAM_WINDOW = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The steps of a run, numbered from 1. Nothing here depends on the profile or the number of ranks."""
+
+    examples: int
+    global_batch_size: int
+    total_steps: int
+    warmup_steps: int
+    peak_learning_rate: float
+    decay: str
+    order_seed: int | None  # None keeps the data's own order
+    window: int | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.global_batch_size)
+
+    def examples_of(self, step: int) -> np.ndarray:
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        order = epoch_order(self.examples, self.order_seed, epoch, self.window)
+        return order[position * self.global_batch_size : (position + 1) * self.global_batch_size]
+
+    def learning_rate(self, step: int) -> float:
+        """The same course as transformers' schedulers, whose warm-up starts at zero."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.peak_learning_rate * done / self.warmup_steps
+        progress = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
+        factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+        return self.peak_learning_rate * factors[self.decay]
+
+
+def make_schedule(settings: Settings, examples: int, global_batch_size: int) -> Schedule:
+    # Rounded first: in floating point 1.1 x 10 is just over 11.
+    total = settings.max_steps or math.ceil(round(settings.epochs * math.ceil(examples / global_batch_size), 9))
+    return Schedule(
+        examples=examples,
+        global_batch_size=global_batch_size,
+        total_steps=max(1, total),
+        warmup_steps=math.ceil(round(total * settings.warmup_ratio, 9)),
+        peak_learning_rate=settings.peak_learning_rate,
+        decay=settings.scheduler,
+        order_seed=settings.order_seed if settings.shuffle else None,
+        window=STREAM_WINDOW if settings.streaming else None,
+    )
+
+
+def examples_to_stream(steps: int, global_batch_size: int) -> int:
+    return math.ceil(steps * global_batch_size / STREAM_WINDOW) * STREAM_WINDOW
+
+
+@lru_cache(maxsize=1)
+def epoch_order(examples: int, seed: int | None, epoch: int, window: int | None) -> np.ndarray:
+    order = np.arange(examples)
+    if seed is not None:
+        # RandomState, unlike Generator, promises the same stream in every NumPy release; checkpoints need that.
+        chance = np.random.RandomState([seed, epoch])
+        for start in range(0, examples, window or examples):
+            chance.shuffle(order[start : start + (window or examples)])
+    return order
+
+
+def deal(
+    examples: np.ndarray, lengths: np.ndarray, *, rank: int, ranks: int, budget: int, padded: bool = False
+) -> list[list[int]]:
+    """This rank's micro-batches. All ranks get the same number; an empty one is run with zero weight.
+
+    An example is never split, so one longer than the budget has a micro-batch to itself.
+    """
+    longest_first = examples[np.argsort(-lengths[examples], kind="stable")]
+    length_of = dict(zip(longest_first.tolist(), lengths[longest_first].tolist(), strict=True)).__getitem__
+    shares = balance(longest_first.tolist(), length_of, ranks)
+    packed = [(pack_padded if padded else pack_flat)(share, length_of, budget) for share in shares]
+    count = max(map(len, packed))
+    if not padded:
+        # Sharded ranks move in lockstep, so even micro-batches wait less than full ones and a remainder.
+        even = balance(shares[rank], length_of, count)
+        if all(len(batch) == 1 or sum(map(length_of, batch)) <= budget for batch in even):
+            return even
+    return packed[rank] + [[] for _ in range(count - len(packed[rank]))]
+
+
+def balance(longest_first: Sequence[int], length_of: Callable[[int], int], parts: int) -> list[list[int]]:
+    groups: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0, part) for part in range(parts)]
+    for example in longest_first:
+        load, part = loads[0]
+        groups[part].append(example)
+        heapq.heapreplace(loads, (load + length_of(example), part))
+    return groups
+
+
+def pack_flat(longest_first: Sequence[int], length_of: Callable[[int], int], budget: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    room: list[int] = []
+    for example in longest_first:
+        length = length_of(example)
+        for index, left in enumerate(room):
+            if length <= left:
+                batches[index].append(example)
+                room[index] -= length
+                break
+        else:
+            batches.append([example])
+            room.append(budget - length)
+    return batches
+
+
+def pack_padded(longest_first: Sequence[int], length_of: Callable[[int], int], budget: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    for example in longest_first:
+        if batches and (len(batches[-1]) + 1) * length_of(batches[-1][0]) <= budget:
+            batches[-1].append(example)
+        else:
+            batches.append([example])
+    return batches
+
+
+def heaviest_micro_batch(lengths: np.ndarray, budget: int, global_batch_size: int, *, padded: bool) -> list[int]:
+    """The longest example, with as many others as the budget and a step allow."""
+    order = np.argsort(-lengths, kind="stable")
+    batch, room = [int(order[0])], budget - int(lengths[order[0]])
+    rest = order[1:]
+    while len(batch) < global_batch_size and len(rest := rest[lengths[rest] <= room]):
+        if padded and room < lengths[batch[0]]:
+            break
+        room -= int(lengths[batch[0] if padded else rest[0]])
+        batch.append(int(rest[0]))
+        rest = rest[1:]
+    return batch

@@ -1,0 +1,99 @@
+"""What each rank runs, under `ftrun train` or the user's own `accelerate launch`, torchrun or srun.
+
+settings -> plan -> tokens -> train -> gather -> export -> publish
+"""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ftrun import console, records
+from ftrun.cli.parsing import Parser, add_settings, settings_from
+from ftrun.errors import Stopped
+from ftrun.launching import cluster
+from ftrun.launching.control import Failure
+from ftrun.launching.rank import Rank, end_process
+from ftrun.settings import Settings
+
+if TYPE_CHECKING:
+    from ftrun.launching.job import Job
+
+EXPORT_STOPPED = "Stopped after training had finished. Run the same command again to export and publish."
+
+
+def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
+    from ftrun import finishing
+    from ftrun.launching.arrival import job_for
+
+    job = job_for(settings, rank, resources)
+    if not settings.verbose:
+        resources.enter_context(rank.noise_to(settings.local_output / "run" / "logs"))
+    if not rank.control:
+        rank.on_failure = partial(fail_alone, job, rank)
+
+    from ftrun.training import session
+    from ftrun.training.group import joined
+
+    opened = session.prepare_model(job)
+    with joined(rank, settings, job.plan.device) as group:
+        job = session.agreed(job, group)
+        trained = None if job.start.exported else session.train(job, opened, group, rank)
+
+    # The group is closed, so nothing that follows can hold up another rank or meet a collective's timeout.
+    if rank.index == 0:
+        del opened
+        gc.collect()
+        with rank.stoppable(EXPORT_STOPPED):
+            if trained:
+                result = finishing.export_and_publish(trained)
+            else:
+                result = finishing.deliver_only(settings, str(job.start.exported))
+        if not rank.control:
+            console.say(finishing.closing_lines(settings, result))
+
+
+def fail_alone(job: "Job | None", rank: Rank, failure: Failure) -> None:
+    """What `ftrun train` does about a failure, for a worker under another launcher."""
+    console.error(failure.message)
+    if job and rank.index == 0:
+        records.record_failure(job.settings.local_output, failure.message)
+    if job and failure.kind == "out_of_memory":
+        from ftrun.launching.job import remember_out_of_memory
+
+        if remember_out_of_memory(job.settings, job.plan):
+            console.say("Smaller memory settings are recorded, and the same command will use them.", force=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    cluster.adopt_task(os.environ)
+    # DeepSpeed looks for ninja on PATH, and the environment need not have been activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    rank = Rank()
+    if not rank.control:
+        rank.on_failure = partial(fail_alone, None, rank)
+    rank.listen()
+    with rank.own_console(), ExitStack() as resources:
+        try:
+            parser = Parser(prog="python -m ftrun.worker", description="One rank of a run.")
+            add_settings(parser)
+            work(settings_from(parser.parse_args(argv)), rank, resources)
+        except Stopped as stop:
+            rank.report(outcome="stopped", message=str(stop))
+            if not rank.control:
+                console.say(str(stop))
+            return stop.exit_code
+        except Exception as problem:
+            return rank.fail(problem).exit_code
+        rank.report(outcome="done")
+        return 0
+
+
+if __name__ == "__main__":
+    if code := main():
+        end_process(code)

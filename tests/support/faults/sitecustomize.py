@@ -1,0 +1,95 @@
+"""Makes a rank misbehave at a chosen place. Python loads this file when its folder is on PYTHONPATH.
+
+TEST_FAULTS holds a JSON list; see `support.runs.faults`. The product has no test hooks of its own.
+"""
+
+import errno
+import importlib.abc
+import importlib.util
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+# place: the module, the class, the method, and the step that a call belongs to
+PLACES = {
+    "step": ("ftrun.training.loop", "TrainingLoop", "take", lambda loop, *_: loop.progress.step + 1),
+    "save": ("ftrun.checkpoints.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
+    "upload": ("ftrun.checkpoints.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
+    "trial": ("ftrun.training.passes", "Passes", "try_heaviest", lambda *_: None),
+    "restore": ("ftrun.checkpoints.saver", "Saver", "restore", lambda *_: None),
+    "export": ("ftrun.finishing", None, "export_and_publish", lambda *_: None),
+}
+
+
+def act(fault, arguments):
+    import torch
+
+    if "touch" in fault:
+        Path(fault["touch"]).write_text(str(os.getpid()))
+    if "wait_for" in fault:
+        deadline = time.monotonic() + 600
+        while not Path(fault["wait_for"]).exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    for name in fault.get("signal", "").split():
+        os.kill(os.getpid(), getattr(signal, name))
+    time.sleep(fault.get("sleep", 0))
+    if fault.get("spoil_weights"):
+        shard = next(iter(arguments[0].engine.shards().values()))
+        shard.values.fill_(float("nan"))
+        arguments[0].engine.loaded()
+    if fault.get("drop_moments"):
+        for (kind, _), shard in arguments[0].engine.shards().items():
+            if kind != "weights":
+                shard.values.zero_()
+    if "fail" in fault:
+        raise {
+            "out_of_memory": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+            "disk_full": OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),
+        }.get(fault["fail"], RuntimeError(fault["fail"]))
+
+
+def is_due(fault, step):
+    rank = int(os.environ.get("RANK", 0))
+    if fault.get("rank", rank) != rank or fault.get("step", step) != step:
+        return False
+    if "once" in fault:
+        if Path(fault["once"]).exists():
+            return False
+        Path(fault["once"]).touch()
+    return True
+
+
+def install(module):
+    for fault in json.loads(os.environ.get("TEST_FAULTS", "[]")):
+        module_name, class_name, method, step_of = PLACES[fault["at"]]
+        if module_name == module.__name__:
+            owner = getattr(module, class_name) if class_name else module
+            setattr(owner, method, with_fault(getattr(owner, method), fault, step_of))
+
+
+def with_fault(original, fault, step_of):
+    def faulty(*arguments):
+        if is_due(fault, step_of(*arguments)):
+            act(fault, arguments)
+        return original(*arguments)
+
+    return faulty
+
+
+class Installer(importlib.abc.MetaPathFinder):
+    """Waits for the product's own imports, so that start-up keeps its order."""
+
+    def find_spec(self, name, path, target=None):
+        if name not in {place[0] for place in PLACES.values()}:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), install(module))
+        return spec
+
+
+if os.environ.get("TEST_FAULTS"):
+    sys.meta_path.insert(0, Installer())
