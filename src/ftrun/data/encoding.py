@@ -95,19 +95,24 @@ class Encoder:
         ]
         if not any(trained):
             return "", [], []
-        text, spans = self.format.turns.find(sample.messages, sample.tools)
-        flags = {"templated"}
+        flags = {"templated", "tool_rows"} if sample.tools else {"templated"}
         for message in sample.messages:
             if self.format.reserved.search(message["content"] if len(message) == 2 else str(message)):
                 flags.add("special_token_rows")
             if message["role"] == "system":
                 flags.add("system_rows")
+            elif message["role"] == "tool" or "tool_calls" in message:
+                flags.add("tool_rows")
+            elif message["role"] == "user" and not message["content"].strip():
+                flags.add("empty_prompt")
+        turns = self.format.tool_turns if "tool_rows" in flags else self.format.turns
+        text, spans = turns.find(sample.messages, sample.tools)
+        if turns.cue_only.strip() and not reasoning_of(replies[-1]):
+            flags.add("cue_differs")
         targets = []
         for reply, pieces in compress(zip(replies, spans, strict=True), trained):
             targets += pieces
             learned = "".join([text[start:end] for start, end in pieces])
-            if "tool_calls" in reply:
-                flags.add("tool_rows")
             if reasoning_of(reply) not in learned:
                 flags.add("reasoning_lost")
             if reply["content"].rpartition("</think>")[2].strip() not in learned:

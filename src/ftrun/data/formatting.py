@@ -138,21 +138,35 @@ class Format:
     def lacks_stop(self) -> bool:
         return self._turns_of(self.template).stop is None
 
-    def _adapted(self, *, system_rows: bool) -> str:
+    def _adapted(self, *, system_rows: bool, tools_as_text: bool) -> str:
+        """A step changes only the rows that need it, so the export can go without those that no row needed."""
         cannot_send = self.refuses_system or self.settings.system_prompt_mode == "prefix"
         fold = cannot_send and (system_rows or bool(self.system))
-        return templates.adapted(self.template, system=self.system, fold_system=fold, add_eos=self.lacks_stop)
+        return templates.adapted(
+            self.template, system=self.system, tools_as_text=tools_as_text, fold_system=fold, add_eos=self.lacks_stop
+        )
 
     @cached_property
     def turns(self) -> Turns:
-        return self._turns_of(self._adapted(system_rows=True))
+        return self._turns_of(self._adapted(system_rows=True, tools_as_text=False))
+
+    @cached_property
+    def tool_turns(self) -> Turns:
+        if self.turns.renders_calls:
+            return self.turns
+        return self._turns_of(self._adapted(system_rows=True, tools_as_text=True))
+
+    def writes_tools_as_text(self, counts: Mapping[str, int]) -> bool:
+        return bool(counts.get("tool_rows")) and not self.turns.renders_calls
 
     def trained(self, counts: Mapping[str, int], emitted: list[int]) -> TrainedFormat:
         """The format that the counted rows used, which also becomes the tokenizer's template."""
         base = templates.as_one(self.base_template) if isinstance(self.base_template, dict) else self.base_template
         template, stops = base, []
         if counts.get("templated"):
-            template = self._adapted(system_rows=bool(counts.get("system_rows")))
+            template = self._adapted(
+                system_rows=bool(counts.get("system_rows")), tools_as_text=self.writes_tools_as_text(counts)
+            )
             stops = self.turns.stops(with_calls=bool(counts.get("tool_rows")))
         if counts.get("untemplated"):
             stops.append(self.tokenizer.eos_token)

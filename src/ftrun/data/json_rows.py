@@ -12,6 +12,7 @@ from ftrun.data.text_files import lines_of
 
 LIST_KEYS = ("instances", "data", "rows", "examples", "items", "records", "train")
 LMFLOW_KINDS = ("text_only", "text2text", "conversation")
+NOT_ROWS = ("```", "#", "//")  # Comments, and the fence around what was pasted from a chat.
 NOT_SPACE = re.compile(r"\S")
 LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 WRAPPER = re.compile(rf'"\s*({"|".join(LIST_KEYS)})\s*"\s*:\s*\[\s*\{{', re.IGNORECASE)
@@ -19,12 +20,12 @@ SKIPPER = json.JSONDecoder(strict=False)
 
 
 def read(open_text: Callable[[], Iterator[str]], notes: set[str]) -> Iterator[Row]:
-    head = list(islice((piece for piece in open_text() if piece.strip()), 3))
+    head = list(islice((piece for piece in _without_comments(open_text()) if piece.strip()), 2))
     if _is_lines(head):
         for number, line in enumerate(lines_of(open_text()), 1):
             if isinstance(line, BadRow):
                 yield Row(number, line)
-            elif line := line.strip():
+            elif (line := line.strip()) and not line.startswith(NOT_ROWS):
                 yield Row(number, line.removesuffix(",").encode(errors="surrogatepass"))
     else:
         yield from Document(open_text, notes).rows()
@@ -38,8 +39,18 @@ def _is_lines(head: list[str]) -> bool:
         return len(head) > 1 and first.endswith("]") and head[0].endswith("\n") and head[1].startswith("[")
     if len(head) == 1 or not head[0].endswith("\n"):
         return not WRAPPER.search(first) and not re.search(r"\}\s*\{", first)
-    # An indented object goes on with a key, whereas a broken line is followed by another row.
-    return not first.endswith(("{", "[")) and (first.endswith("}") or not head[1].lstrip().startswith('"'))
+    if first.endswith("}"):
+        return True
+    # The first line is not a whole row. A broken one is followed by another row, and an indented one by its keys.
+    is_indented = first.endswith(("{", "[")) or head[1].lstrip().startswith('"')
+    return not WRAPPER.search(first + head[1]) and (head[1].startswith("{") or not is_indented)
+
+
+def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
+    at_line_start = True
+    for piece in pieces:
+        yield "\n" if at_line_start and piece.startswith(NOT_ROWS) else piece
+        at_line_start = piece.endswith("\n")
 
 
 class Document:
@@ -47,7 +58,7 @@ class Document:
 
     def __init__(self, open_text: Callable[[], Iterator[str]], notes: set[str]) -> None:
         self.open_text, self.notes = open_text, notes
-        self.pieces = open_text()
+        self.pieces = _without_comments(open_text())
         self.text, self.at, self.line = "", 0, 1
 
     def rows(self) -> Iterator[Row]:
@@ -129,6 +140,7 @@ class Document:
             try:
                 try:
                     value, end = rows.DECODER.raw_decode(self.text, self.at)
+                    rows.check_parsed(value, self.text[self.at : end])
                 except BadRow as problem:
                     value, end = problem, SKIPPER.raw_decode(self.text, self.at)[1]
                 # A number near the buffer's end may go on.

@@ -59,9 +59,16 @@ def parse_json(text: str, what: str = "the row") -> Any:
         raise BadRow(TOO_DEEP) from None
     except ValueError as problem:
         raise BadRow(f"{what} is not valid JSON ({json_problem(problem)}).\nCorrect it") from None
+    check_parsed(value, text)
+    return value
+
+
+def check_parsed(value: Any, text: str) -> None:
+    """Most rows' text shows that they are within the limits, with no walk through the value."""
+    if byte_size(text) > MAX_ROW_SIZE:
+        raise BadRow(TOO_LARGE)
     if text.count("[") + text.count("{") > MAX_DEPTH:
         check_limits(value)
-    return value
 
 
 def json_problem(problem: ValueError) -> str:

@@ -62,7 +62,7 @@ def choose(
     validation = next((files for name, files in groups.items() if SPLIT_WORDS.get(name) == "validation"), [])
     if split:
         word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        by_name = [name for name in data if word.search(name) and split_of(name) in ("", split_of(split))]
+        by_name = [name for name in data if word.search(name) and split_of(name) in ("", split_of(split) or "train")]
         wanted = groups.get(split) or ([] if declared else by_name)
     elif held_out and validation:
         wanted = validation

@@ -15,6 +15,7 @@ ROW_WARNINGS = {
     "dropped": "{rows} dropped, with no response to learn within {limit:,} tokens",
     "skipped": "{rows} skipped as broken",
     "special_token_rows": "{rows} found with a special token's text in a message, which is trained as that token",
+    "empty_prompt": "{rows} found with an empty prompt",
     "reasoning_lost": "{rows} trained without some reasoning, which the chat template leaves out",
     "words_lost": "{rows} trained without some of a reply's words, which the chat template leaves out or changes",
     "tools_lost": "{rows} trained without the list of tools, which the chat template leaves out",
@@ -88,6 +89,14 @@ def warnings(format: Format, examples: Examples, limit: int) -> list[str]:
             f"the chat template ends a reply with no special token, so {format.tokenizer.eos_token} is added to each. "
             "If its markers should be tokens, name them in --add-tokens."
         )
+    if counts.get("cue_differs"):
+        lines.append(
+            f"the chat template's generation prompt ends in {format.turns.cue_only!r}, which it does not write before "
+            f"a reply with no reasoning ({counted(counts['cue_differs'], 'row')}). If the template has a switch such "
+            "as enable_thinking, serve with the setting that matches what `ftrun data` shows."
+        )
+    if format.writes_tools_as_text(counts):
+        lines.append("the chat template has no tool calls, so they are written as <tool_call> text, in the export too.")
     if counts.get("untemplated") and (format.system or settings.chat_template or settings.prompt_template):
         lines.append(
             f"no template or system prompt applies to {counted(counts['untemplated'], 'row')} of plain text or "

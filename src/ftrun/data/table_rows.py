@@ -4,7 +4,7 @@ import csv
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import IO, Any, NamedTuple
 
 from ftrun.data.rows import MAX_ROW_SIZE, TOO_LARGE, BadFile, BadRow, Row, key_name
@@ -49,8 +49,8 @@ def read_separated(open_text: Callable[[], Iterator[str]], header: Header, notes
         elif "".join(cells[len(names) :]).strip():
             problem = f"the row has {len(cells)} cells, but the header has {len(names)}."
             yield Row(number, BadRow(f"{problem}\nPut quotes around a cell that holds {header.separator!r}"))
-        elif "".join(cells).strip() and cells != header.cells:
-            yield Row(number, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+        elif "".join(cells).strip() and cells not in (header.cells, ["```"]):
+            yield Row(number, {name: cell for name, cell in zip_longest(names, cells) if name})
 
 
 def _records(lines: Iterator[str | BadRow], header: Header, spaced: bool) -> Iterator[tuple[int, list[str] | BadRow]]:
@@ -107,8 +107,11 @@ def read_arrow(stream: IO[bytes], magic: bytes) -> Iterator[Row]:
                 for value in batch.slice(start, ARROW_BATCH_ROWS).to_pylist(maps_as_pydicts="lossy"):
                     number += 1
                     yield Row(number, dict.fromkeys(value) | _as_written(value, row_type), unit=1)
-    except (pa.ArrowException, ValueError) as problem:
-        raise BadFile(f"the file is damaged or cut short ({problem}).\nCopy or write it again") from None
+    except (pa.ArrowException, ValueError, OSError) as problem:
+        if isinstance(problem, OSError) and (problem.errno or type(problem) is not OSError):
+            raise  # The disk or the network failed. Arrow's own complaints are bare OSErrors.
+        reason = " ".join(str(problem).split())
+        raise BadFile(f"the file is damaged or cut short ({reason}).\nCopy or write it again") from None
 
 
 def _as_written(value: Any, kind: Any) -> Any:

@@ -55,6 +55,31 @@ FOLD_SYSTEM = r"""{%- if messages[0]['role'] == 'system' %}
     {%- endif %}
 {%- endif %}
 """
+TOOLS_AS_TEXT = r"""{%- set ftrun = namespace(messages=[], tools='') %}
+{%- if tools %}{% set ftrun.tools = 'Tools: ' + tools | tojson + '\n\n' %}{% endif %}
+{%- for message in messages %}
+    {%- set turn = namespace(role=message['role'], text=ftrun_text(message['content'])) %}
+    {%- for call in message['tool_calls'] or [] %}
+        {%- set turn.text = turn.text + '<tool_call>' + call['function'] | tojson + '</tool_call>' %}
+    {%- endfor %}
+    {%- if turn.role == 'user' %}
+        {%- set turn.text = ftrun.tools + turn.text %}
+        {%- set ftrun.tools = '' %}
+    {%- elif turn.role == 'tool' %}
+        {%- set turn.role = 'user' %}
+        {%- set turn.text = '<tool_response>' + turn.text + '</tool_response>' %}
+        {%- if not loop.first and messages[loop.index0 - 1]['role'] == 'tool' %}
+            {%- set turn.text = ftrun.messages[-1]['content'] + '\n' + turn.text %}
+            {%- set ftrun.messages = ftrun.messages[:-1] %}
+        {%- endif %}
+    {%- endif %}
+    {%- set plain = {'role': turn.role, 'content': turn.text} %}
+    {%- set is_changed = turn.text != message['content'] %}
+    {%- set ftrun.messages = ftrun.messages + [plain if is_changed else message] %}
+{%- endfor %}
+{%- set messages = ftrun.messages %}
+{%- set tools = none %}
+"""
 END_WITH_EOS = """\
 {%- set ftrun = namespace(messages=[]) %}
 {%- for message in messages %}
@@ -123,13 +148,11 @@ def as_one(named: dict[str, str]) -> str:
     return "{% if tools %}" + tool_use + "{% else %}" + default + "{% endif %}"
 
 
-def adapted(template: str, *, system: str | None = None, fold_system: bool = False, add_eos: bool = False) -> str:
+def adapted(template: str, *, system: str | None, tools_as_text: bool, fold_system: bool, add_eos: bool) -> str:
     """`template`, after a few lines that prepare its messages."""
     steps = DEFAULT_SYSTEM.replace("@text", literal(system)) if system else ""
-    steps += FOLD_SYSTEM * fold_system + END_WITH_EOS * add_eos
-    if not steps:
-        return template
-    return TEXT_MACRO * (fold_system or add_eos) + steps + "{{- '' }}" + template.removeprefix(TEXT_MACRO * fold_system)
+    steps += TOOLS_AS_TEXT * tools_as_text + FOLD_SYSTEM * fold_system + END_WITH_EOS * add_eos
+    return TEXT_MACRO + steps + "{{- '' }}" + template.removeprefix(TEXT_MACRO) if steps else template
 
 
 def with_fixed_date(template: str) -> str:

@@ -60,6 +60,8 @@ class Turns:
         cue, uncued = (_after(render(probe[:1], [], cued), "zQ0Qz") for cued in (True, False))
         opening = self._shared(cue, _between(text, "zQ0Qz", "zQ1Qz"))
         self.header = opening[len(self._shared(opening, uncued)) :]
+        # What a generation prompt ends with, but a finished conversation lacks, such as an opened <think>.
+        self.cue_only = cue.removeprefix(self._shared(cue, _between(render(probe[:2], [], False), "zQ0Qz", "zQ1Qz")))
         closing = special.findall(self._shared(last, between).removesuffix(self.header))
         if cue == uncued and eos not in closing:
             closing = closing[:1]  # Some templates end in a generation prompt whether asked to or not.
@@ -71,7 +73,7 @@ class Turns:
             self.earlier_stop = next(iter(special.findall(between)), None)
             self.stop = next(iter(special.findall(last)), self.earlier_stop)
         self.string_arguments, self.call_ids, self.call_stop = False, False, self.stop
-        self._probe_tool_calls()
+        self.renders_calls = self._probe_tool_calls()
 
     def stops(self, *, with_calls: bool) -> list[str]:
         """The tokens at which generation must stop."""
@@ -83,7 +85,7 @@ class Turns:
         earlier = None if self.earlier_stop and self.earlier_stop in thinking else self.earlier_stop
         return [stop for stop in (self.stop, earlier, self.call_stop if with_calls else None) if stop]
 
-    def _probe_tool_calls(self) -> None:
+    def _probe_tool_calls(self) -> bool:
         call = {"type": "function", "function": {"name": "probe", "arguments": {"key": "zQ9Qz"}}}
         probe = stand_ins("user", "assistant", "tool", "assistant")
         probe[1] |= {"content": "", "tool_calls": [call]}
@@ -93,15 +95,16 @@ class Turns:
                 ended = self.render(self._adapt_calls(probe[:2]), [PROBE_TOOL], False)
             except BadRow:
                 continue
-            if "zQ9Qz" in whole and "{'key'" not in whole:
+            if "zQ9Qz" in whole and "zQ2Qz" in whole and "{'key'" not in whole:
                 between, last = _between(whole, "zQ9Qz", "zQ2Qz"), _after(ended, "zQ9Qz")
                 tokens = self.special.findall(self._shared(between, last))
                 if self.open_ended:
                     tokens = self.special.findall(between)[: len(tokens) + 1]
                 if tokens and self.stop not in tokens:
                     self.call_stop = tokens[-1]
-                return
+                return True
         self.string_arguments = self.call_ids = False
+        return False
 
     def _adapt_calls(self, messages: list[Message]) -> list[Message]:
         """Some templates want arguments as a JSON string, and some insist on ids of nine characters."""
@@ -152,7 +155,7 @@ class Turns:
             if message["role"] != "assistant":
                 continue
             is_last = index == len(messages) - 1
-            start = spans[-1][-1][1] if spans else 0
+            start = earliest = spans[-1][-1][1] if spans else 0
             if index - 1 in places:
                 start, role = places[index - 1][1], messages[index - 1]["role"]
                 if role not in cues or not text.startswith(cues[role], start):
@@ -160,6 +163,7 @@ class Turns:
                 if is_last:
                     text = text[:start] + self._with_reasoning(message, cues[role], text[start:])
                 start += len(self._shared(cues[role], text[start : start + len(cues[role]) + 64]))
+                start = max(start, earliest)
             if is_last and self.open_ended:
                 text += (self.call_stop if "tool_calls" in message else self.stop) or ""
             following = (place[0] for later, place in places.items() if later > index and place[0] >= start)

@@ -1,0 +1,217 @@
+"""Files as people save them give the rows of the clean file."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ftrun.data.reading import read_rows
+from ftrun.data.rows import BadFile, BadRow
+from ftrun.data.schemas import Schemas
+from ftrun.errors import UserError
+
+PAIRS = [("Say “café”, twice; please", 'café\n"café"'), ("NA", "007"), ("null", "1.50"), ("a\tb", " x ")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+INDENTED = json.dumps(ROWS, indent=2, ensure_ascii=False)
+
+
+def table(rows=ROWS, separator=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def arrow(write, rows=ROWS):
+    data, stream = pa.Table.from_pylist(rows), io.BytesIO()
+    with write(stream, data.schema) as writer:
+        writer.write_table(data)
+    return stream.getvalue()
+
+
+def rows_of(name, content):
+    content = content.encode() if isinstance(content, str) else content
+    return read_rows(name, lambda: io.BytesIO(content), Schemas().columns, set())
+
+
+def pairs_of(name, content):
+    samples = [Schemas().sample_of(row)[1] for row in rows_of(name, content)]
+    return [tuple(message["content"] for message in sample.messages) for sample in samples]
+
+
+FORMS = {
+    "lines.jsonl": LINES,
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "lines": LINES,
+    "blank lines.jsonl": "\n \n" + LINES.replace("}\n", "}\n\n"),
+    "commas.jsonl": LINES.replace("}\n", "},\n"),
+    "fenced.jsonl": f"```json\n// mine\n{LINES}```\n",
+    "keys.jsonl": LINES.replace('"question"', '" Question "').replace('"answer"', '"ANSWER"'),
+    "numbers.jsonl": LINES.replace('"1.50"', "1.50"),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.json": INDENTED,
+    "fenced.json": f"```json\n{INDENTED}\n```",
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "one line.jsonl": "".join(map(json.dumps, ROWS)),
+    "wrapped.json": json.dumps({"version": 1.5, "data": ROWS}),
+    "wrapped lines.json": '{"data": [' + ",\n".join(map(json.dumps, ROWS)) + "]}",
+    "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS, "validation": ROWS[:1]}, indent=1),
+    "table.csv": table(),
+    "semicolons.csv": table(separator=";"),
+    "tabs.csv": table(separator="\t"),
+    "table.tsv": table(separator="\t"),
+    "excel.txt": table(separator="\t"),
+    "title.csv": "Questions, answers; 2024\n\n" + table(separator=";"),
+    "sep.csv": "sep=;\n" + table(separator=";"),
+    "header.csv": table(header=(" Question", "ANSWER ")),
+    "empty rows.csv": table() + ",\n\n",
+    "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_ordinary_files_give_the_clean_rows(name):
+    for saving, save in SAVINGS.items():
+        assert pairs_of(name, save(FORMS[name])) == PAIRS, saving
+
+
+@pytest.mark.parametrize("write", [pq.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_files(write):
+    assert pairs_of("rows.arrow", arrow(write)) == PAIRS
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), min_size=1, max_size=12).filter(str.strip)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.sampled_from(",;\t"), st.sampled_from(list(SAVINGS)))
+def test_any_text_survives_any_container(pairs, separator, saving):
+    rows = [{"question": question, "answer": answer} for question, answer in pairs]
+    save = SAVINGS["plain" if saving == "windows-1252" else saving]
+    assert pairs_of("a.csv", save(table(rows, separator))) == pairs
+    assert pairs_of("a.json", save(json.dumps(rows, indent=1, ensure_ascii=False))) == pairs
+    assert pairs_of("a.jsonl", save("\n".join(json.dumps(row, ensure_ascii=False) for row in rows))) == pairs
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.sampled_from(list(FORMS)), st.integers(0, 300), st.integers(0, 20), st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(name, start, length, noise):
+    content = FORMS[name].encode()
+    try:
+        for row in rows_of(name, content[:start] + noise + content[start + length :]):
+            Schemas().sample_of(row)
+    except (BadRow, BadFile) as problem:
+        assert len(str(problem).splitlines()) >= 2  # What is wrong, and what to do.
+
+
+def test_rows_that_straddle_the_readers_buffers():
+    rows = [{"question": "é" * (index * 997 % 5000 + 1), "answer": index + 0.25} for index in range(600)]
+    expected = [(row["question"], str(row["answer"])) for row in rows]
+    assert pairs_of("a.json", json.dumps({"data": rows}, ensure_ascii=False)) == expected
+    assert pairs_of("a.json", json.dumps(rows, indent=1)) == expected
+
+
+def test_windows_1252_that_first_shows_far_into_the_file():
+    content = b'{"question": "a", "answer": "b"}\n' * 2000 + LINES.encode("cp1252")
+    assert pairs_of("a.jsonl", content)[2000:] == PAIRS
+
+
+@pytest.mark.launch
+def test_a_column_that_is_null_for_100000_rows_and_then_text():
+    content = '{"instruction": "a", "input": null, "output": 1}\n' * 100_000
+    pairs = pairs_of("a.jsonl", content + '{"instruction": "a", "input": "b", "output": "c"}')
+    assert (len(pairs), pairs[0], pairs[-1]) == (100_001, ("a", "1"), ("a\n\nb", "c"))
+
+
+def test_a_tsv_cell_may_begin_with_a_quotation():
+    assert pairs_of("a.tsv", 'question\tanswer\n"Hi" she said\tyes\n"Open\tno\nlast\tone\n') == [
+        ('"Hi" she said', "yes"),
+        ('"Open', "no"),
+        ("last", "one"),
+    ]
+
+
+GOOD = '{"question": "a", "answer": "b"}\n'
+DEEP = '{"question": "a", "answer": "b", "x": ' + "[" * 70 + "]" * 70 + "}"
+BROKEN_ROWS = {
+    "cut.jsonl": (GOOD + '{"question": "a", "ans\n' + GOOD, "line 2: the row is not valid JSON"),
+    "first.jsonl": ('{"question": "a", "x": [\n' + GOOD * 2, "line 1: the row is not valid JSON"),
+    "number.jsonl": (GOOD + "\n7\n" + GOOD, "line 3: the row is a single value"),
+    "null.jsonl": (GOOD + '{"question": "a", "answer": null}\n' + GOOD, 'line 2: "answer" is missing'),
+    "twice.jsonl": (GOOD * 2 + '{"question": "a", "answer": "b", "answer": "c"}', 'line 3: "answer" is given twice'),
+    "role.jsonl": (GOOD * 2 + '{"messages": [{"role": "bot", "content": "a"}]}', 'line 3: role "bot" is not known'),
+    "half.jsonl": (GOOD * 2 + r'{"question": "\ud83d", "answer": "b"}', "line 3: .* is not valid Unicode"),
+    "byte.jsonl": (GOOD.replace('"a"', '"é"').encode() * 2 + b'{"text": "\xff"}', "line 3: .* is not valid Unicode"),
+    "deep.jsonl": (GOOD * 2 + DEEP, "line 3: the row is nested more than 64 deep"),
+    "deeper.jsonl": (GOOD * 2 + "[" * 10**5, "line 3: the row is nested more than 64 deep"),
+    "deep.json": (f"[\n{GOOD},{GOOD},{DEEP}]", "line 4: the row is nested more than 64 deep"),
+    "item.json": (json.dumps([ROWS[0], {"question": "a", "answer": {}}, ROWS[0]]), 'row 2: "answer" is an object'),
+    "wide.csv": ('question,answer\n"a\na",b\na,b,c\na,b\n', "line 4: the row has 3 cells"),
+    "short.csv": ("question,answer\na,b\na\na,b\n", 'line 3: "answer" is missing'),
+    "quote.csv": ('question,answer\na,"b\na,b\na,b\n', "line 2: a quoted cell is not closed"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN_ROWS)
+def test_a_broken_row_is_named_or_skipped(bench, name):
+    content, message = BROKEN_ROWS[name]
+    path = bench.write(name, content)
+    with pytest.raises(UserError, match=f"(?s){name}, {message}.*--skip-bad-rows"):
+        bench.prepare(path)
+    prepared = bench.prepare(path, skip_bad_rows=True)
+    assert (prepared.stats["skipped"], len(prepared.train)) == (1, 2)
+    assert name in prepared.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.jsonl", GOOD + '{"text": "', '"}\n' + GOOD),
+        ("a.csv", "text\na\n", "\na\n"),
+        ("a.json", '[\n{"text": "', '"}]'),
+    ],
+)
+def test_a_row_over_16_mib_is_refused(bench, name, before, after):
+    with pytest.raises(UserError, match=rf"{name}, line [23]: the row is larger than 16 MiB"):
+        bench.prepare(bench.write(name, before + "x" * (2**24 + 1) + after))
+
+
+BROKEN_FILES = {
+    "empty.jsonl": ("", "there are no rows"),
+    "header.csv": ("question,answer\n", "there are no rows"),
+    "cut.json": (INDENTED[:-30], "line 15: the file is not valid JSON"),
+    "deep.json": ("[" * 10**5, "nested more than 64 deep"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "gzip file is damaged"),
+    "cut.parquet": (arrow(pq.ParquetWriter)[:-20], "damaged or cut short"),
+    "noise.parquet": (b"PAR1" + b"\xff" * 60 + arrow(pq.ParquetWriter)[64:], "damaged or cut short"),
+    "book.xlsx": (b"PK\x03\x04....", "Save it as CSV"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "russian.csv": ("question,answer\nПривет,мир\n".encode("cp1251"), "line 2: the file's encoding"),
+    "japanese.csv": ("question,answer\nこんにちは,世界\n".encode("shift_jis"), "line 2: the file's encoding"),
+    "twice.csv": ("question,answer,Answer\na,b,c\n", 'two columns are named "answer"'),
+    "unknown.csv": ("src;tgt\na;b\n", r"(?s)columns: src, tgt\..*--input-key.*--output-key"),
+    "lmflow.json": ('{"type": "paired", "instances": [{"a": 1}]}', 'type "paired" is not known'),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN_FILES)
+def test_a_broken_file_is_explained_even_when_skipping(bench, name):
+    content, message = BROKEN_FILES[name]
+    with pytest.raises(UserError, match=message):
+        bench.prepare(bench.write(name, content), skip_bad_rows=True)
