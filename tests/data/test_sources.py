@@ -48,7 +48,7 @@ def lay_out(bench, files):
     ("train", "validation", "others"),
     [
         (
-            ["a2.jsonl", "a10.jsonl.gz", "latest/contest.csv"],
+            ["a2.jsonl", "a10.jsonl.gz", "latest/contest.csv", "license_plates.csv"],
             [],
             ["notes.txt", "a2.parquet", ".git/x.json", "LICENSE.txt"],
         ),

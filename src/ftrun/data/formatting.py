@@ -48,13 +48,33 @@ def renderer(template: str, variables: Mapping[str, Any]) -> Render:
     return render
 
 
+def add_tokens(tokenizer: Any, settings: Settings, config_eos: int | list[int] | None) -> None:
+    """Give the base's tokenizer the run's vocabulary: the settings' tokens, and the config's EOS if it has none."""
+    if tokenizer.eos_token is None and config_eos not in (None, []):
+        first = config_eos[0] if isinstance(config_eos, list) else config_eos
+        tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(first)})
+    if tokenizer.eos_token is None:
+        raise UserError(
+            f"MODEL_DIR: {settings.model_dir} has no EOS token, so the model could not learn to stop.\n"
+            "Set eos_token in its tokenizer_config.json."
+        )
+    known = tokenizer.get_added_vocab()
+    if new := [token for token in settings.add_tokens if token not in known]:
+        tokenizer.add_tokens(new, special_tokens=True)
+    if settings.pad_token and settings.pad_token != tokenizer.pad_token:
+        tokenizer.add_special_tokens({"pad_token": settings.pad_token})
+
+
 class Format:
     """Adds the settings' tokens to `tokenizer`. The template is examined only when a row needs it."""
 
     def __init__(self, settings: Settings, tokenizer: Any, config_eos: int | list[int] | None = None) -> None:
         self.settings, self.tokenizer = settings, tokenizer
         self.base_template = tokenizer.chat_template or None
-        self._add_tokens(config_eos)
+        size, before = len(tokenizer), (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
+        add_tokens(tokenizer, settings, config_eos)
+        self.added_ids = list(range(size, len(tokenizer)))
+        self.tokenizer_changed = before != (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         added |= dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self.special_ids = {text: index for text, index in added.items() if text.strip()}
@@ -66,25 +86,6 @@ class Format:
         self.bos = tokenizer.bos_token if len(first) > 1 and first[0] == tokenizer.bos_token_id else ""
         self.system = read_text(settings.system_prompt_file) if settings.system_prompt_file else settings.system_prompt
         self.name, self.template = self._choose()
-
-    def _add_tokens(self, config_eos: int | list[int] | None) -> None:
-        tokenizer, settings = self.tokenizer, self.settings
-        size, before = len(tokenizer), (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
-        if tokenizer.eos_token is None and config_eos not in (None, []):
-            first = config_eos[0] if isinstance(config_eos, list) else config_eos
-            tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(first)})
-        if tokenizer.eos_token is None:
-            raise UserError(
-                f"MODEL_DIR: {settings.model_dir} has no EOS token, so the model could not learn to stop.\n"
-                "Set eos_token in its tokenizer_config.json."
-            )
-        known = tokenizer.get_added_vocab()
-        if new := [token for token in settings.add_tokens if token not in known]:
-            tokenizer.add_tokens(new, special_tokens=True)
-        if settings.pad_token and settings.pad_token != tokenizer.pad_token:
-            tokenizer.add_special_tokens({"pad_token": settings.pad_token})
-        self.added_ids = list(range(size, len(tokenizer)))
-        self.tokenizer_changed = before != (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
 
     def _choose(self) -> tuple[str, str]:
         settings, bos = self.settings, bool(self.bos)

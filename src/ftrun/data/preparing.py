@@ -67,6 +67,8 @@ def prepare(settings: Settings, *, needed: int | None = None) -> Prepared:
     notes = summary.notes(format, whole, files.left_out, max_length)
     warnings = summary.warnings(format, whole, max_length)
     if held_out is not None:
+        if not settings.eval_dataset:
+            notes.append(f"Held out as the validation split: {summary.some([file.name for file in files.eval])}.")
         warnings += [f"held-out data: {text}" for text in summary.row_warnings(held_out, max_length)]
         if capped and len(held_out) == STREAMED_VALIDATION_EXAMPLES:
             notes.append(f"When streaming, evaluation uses the validation split's first {len(held_out):,} examples.")

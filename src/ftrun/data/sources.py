@@ -77,6 +77,8 @@ def _select(source: str, settings: Settings, *, held_out: bool) -> tuple[list[Da
     else:
         files = _on_hub(source, settings)
     if "" in files:
+        if not held_out and (settings.dataset_split or settings.dataset_config):
+            console.warn(f"--dataset-split and --dataset-config do not apply to {source}, which is one file.")
         return [files[""]], [], []
 
     def read_card() -> str:

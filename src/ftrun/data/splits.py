@@ -17,8 +17,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 NOT_DATA = re.compile(
-    r"(^|/)(\.|__)|(^|/)((readme|licen[cs]e|notice|changelog|citation)([-_.][^/]*)?|requirements\.txt|cache-\w+\.arrow"
-    r"|(dataset_infos?|dataset_dict|state|config|manifest|metadata|croissant)\.json)$",
+    r"(^|/)(\.|__)|(^|/)((readme|licen[cs]e|notice|changelog|citation|requirements)([-_.][^/]*)?\.txt|cache-\w+\.arrow"
+    r"|(dataset_infos?|dataset_dict|state|config|manifest|croissant)\.json|metadata\.\w+)$",
     re.IGNORECASE,
 )
 

@@ -45,7 +45,7 @@ def stats(format: Format, whole: Examples, train: Examples, held_out: Examples |
     }
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
@@ -54,9 +54,9 @@ def notes(format: Format, examples: Examples, left_out: list[str], limit: int) -
     by_note: dict[str, list[str]] = {}
     for index, note in examples.record["notes"]:
         by_note.setdefault(note, []).append(examples.names[index])
-    lines = [f"{'Each of ' * (len(names) > 1)}{_some(names)} {note}." for note, names in by_note.items()]
+    lines = [f"{'Each of ' * (len(names) > 1)}{some(names)} {note}." for note, names in by_note.items()]
     if left_out:
-        lines.append(f"Not used, as they are not of the training split: {_some(left_out)}.")
+        lines.append(f"Not used, as they are not of the training split: {some(left_out)}.")
     if limit < settings.max_seq_len:
         lines.append(f"MAX_SEQ_LEN is capped at {limit:,}, the model's context.")
     if (settings.block_size or 0) > limit:
