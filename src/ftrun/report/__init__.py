@@ -2,11 +2,11 @@
 
 import json
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, Undefined
+from jinja2 import Environment, PackageLoader, Template, Undefined
 
 from ftrun import console
 from ftrun.files import write_atomically
@@ -31,10 +31,7 @@ def write_report(run_folder: Path) -> None:
     defaults = json.loads(json.dumps({name: field.default for name, field in Settings.model_fields.items()}))
     unchanged = {name: value for name, value in settings.items() if name in defaults and value == defaults[name]}
     model = settings.get("base_model_id") or settings.get("model_dir")
-
-    environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, trim_blocks=True)
-    environment.filters |= {"shown": shown, "short": short, "size": size}
-    page = environment.get_template("page.html.jinja").render(
+    page = template().render(
         run=run,
         title=settings.get("run_name") or (f"Fine-tuning {model}" if model else "Fine-tuning"),
         state=run.get("state") or "unknown",
@@ -48,6 +45,13 @@ def write_report(run_folder: Path) -> None:
         default_settings=unchanged,
     )
     write_atomically(run_folder / "report.html", page.encode(errors="replace"))  # text may hold lone surrogates
+
+
+@cache
+def template() -> Template:
+    environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, trim_blocks=True)
+    environment.filters |= {"shown": shown, "short": short, "size": size}
+    return environment.get_template("page.html.jinja")
 
 
 def read(path: Path, problems: list[str]) -> list[Record]:
@@ -97,7 +101,7 @@ def headlines(run: Record, steps: list[Record], evaluations: list[Record]) -> di
     changes = {
         "Training loss": column(steps, "loss"),
         "Held-out loss": column(exported, "loss"),
-        "Held-out perplexity": column(exported, "perplexity"),
+        "Perplexity": column(exported, "perplexity"),
     }
     figures = {
         name: " → ".join(f"{value:.4g}" for _, value in (*points[:1], *points[1:][-1:]))
