@@ -10,7 +10,7 @@ from ftrun.export import export_model
 from support import tiny
 from support.exports import load, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.launch, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ from ftrun.files import read_json, write_json
 from ftrun.storage import read_manifest, verify
 from support.exports import load, logits, train
 
+pytestmark = pytest.mark.launch
+
 METHODS = [{"method": "full"}, {"save_mode": "merged"}, {"save_mode": "adapter"}, {"save_mode": "adapter_and_base"}]
 every_mode = pytest.mark.parametrize("settings", METHODS, ids=lambda settings: next(iter(settings.values())))
 

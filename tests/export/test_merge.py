@@ -17,7 +17,7 @@ from ftrun.storage import verify
 from support.command import flags
 from support.exports import load, logits, nudge, stored_tensors, with_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.launch, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 STREAMED = {

@@ -8,11 +8,12 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from ftrun.export import export_model, preflight
 from ftrun.files import read_json
 from ftrun.storage import verify
+from support import tiny
 from support.exports import load, logits, stored_tensors, train
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "phi", "phi3", "gpt2", "mixtral"]
@@ -24,6 +25,7 @@ def same_logits(model, expected, extra=()):
     torch.testing.assert_close(logits(model, extra), logits(expected, extra), atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_keeps_its_layout_and_computes_what_was_trained(base_of, tmp_path, family, method):
@@ -39,7 +41,8 @@ def test_each_family_keeps_its_layout_and_computes_what_was_trained(base_of, tmp
     assert verify(tmp_path) == []
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.launch
+@pytest.mark.parametrize("family", ["llama", "phi", "gpt2"])
 @pytest.mark.parametrize("mode", ["full", "merged", "adapter", "adapter_and_base"])
 def test_a_grown_vocabulary_loads_after_the_folder_is_moved(base_of, tmp_path, family, mode):
     settings = {"method": "full"} if mode == "full" else {"save_mode": mode}
@@ -54,7 +57,7 @@ def test_a_grown_vocabulary_loads_after_the_folder_is_moved(base_of, tmp_path, f
         model = PeftModel.from_pretrained(load(moved), moved / "adapter")
     else:
         model = load(moved)
-        assert ("lm_head.weight" in stored_tensors(moved)) == (family == "qwen2")
+        assert ("lm_head.weight" in stored_tensors(moved)) == (family == "phi")
     added = trained.format.added_token_ids
     same_logits(model, live, added)
     tokenizer = AutoTokenizer.from_pretrained(moved)
@@ -77,6 +80,7 @@ def test_the_base_beside_an_adapter_is_unchanged_and_named_by_its_hub_id(base_of
     assert read_json(tmp_path / "adapter/adapter_config.json")["base_model_name_or_path"] == "org/base"
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("form", ["no prefix", "pickle", "tied twice", "head only"])
 def test_older_forms_of_checkpoint(base_of, tmp_path, method, form):
@@ -107,6 +111,24 @@ def test_older_forms_of_checkpoint(base_of, tmp_path, method, form):
 def test_weights_have_the_type_of_the_base(base_of, tmp_path, dtype, method):
     export_model(train(base_of(dtype=dtype), method=method)[1], tmp_path)
     assert {tensor.dtype for tensor in stored_tensors(tmp_path).values()} == {getattr(torch, dtype)}
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_multimodal_base_keeps_its_vision_tower(tmp_path, method):
+    tokenizer = tiny.make_tokenizer()
+    text = tiny.SIZES | {"head_dim": 16, "vocab_size": len(tokenizer), "layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    whole = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    )
+    whole.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    live, trained = train(tmp_path / "base", method=method, new_tokens=NEW_TOKENS)
+    export_model(trained, tmp_path / "out")
+    exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    same_logits(exported, live, trained.format.added_token_ids)
+    torch.testing.assert_close(exported.model.visual.state_dict(), whole.model.visual.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])

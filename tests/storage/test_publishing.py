@@ -4,7 +4,7 @@ import random
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -169,8 +169,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_model_and_no_false_one(output, tm
     moments = int(subprocess.run([sys.executable, "-c", KILLED_AT, tmp_path], capture_output=True, check=True).stdout)
     outcomes = []
     for folder in (tmp_path / str(moment) for moment in range(moments + 1)):
-        visible = {name: content for name, content in files_in(folder).items() if not Path(name).name.startswith(".")}
-        visible = {name: content for name, content in visible.items() if not name.startswith(".")}
+        visible = {name: content for name, content in files_in(folder).items() if not name.startswith(".")}
         if "config.json" in visible or (folder / "manifest.json").exists():
             assert visible in (MODEL, OTHER_MODEL)
         assert (verify(folder) == []) == (folder / "manifest.json").exists()
@@ -207,7 +206,7 @@ def test_when_the_server_dies_mid_upload_the_given_command_sends_the_rest(own_s3
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setattr(client, "PART_BYTES", 5 * 2**20)
     monkeypatch.setattr(client, "PARTS_AT_ONCE", 1)
-    monkeypatch.setattr("ftrun.storage.replacing.FILES_AT_ONCE", 1)
+    monkeypatch.setattr("ftrun.storage.publishing.FILES_AT_ONCE", 1)
     files = MODEL | {"model-00002-of-00002.safetensors": random.Random(0).randbytes(16 * 2**20)}
     settings = Settings(output_dir=f"{own_s3.uri}/model", work_dir=str(make_output(tmp_path / "my work", files)))
     call = client._call
@@ -227,14 +226,28 @@ def test_when_the_server_dies_mid_upload_the_given_command_sends_the_rest(own_s3
     assert "cut short" in verify(settings.output_dir)[0]
     assert not own_s3.fs.exists(f"{settings.output_dir}/config.json")
     assert main(shlex.split(str(failure.value).splitlines()[-1])[1:]) == 0
-    assert "sent 4 of 5 files" in capsys.readouterr().err
+    assert "sent 4 of 5 files" in capsys.readouterr().err  # the first shard had arrived
     assert Place(settings.output_dir, own_s3.fs).files() == files
+
+
+def test_a_part_that_changed_on_the_way_fails_the_upload_and_leaves_no_billed_parts(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "PART_BYTES", 5 * 2**20)
+    call = client._call
+
+    def corrupting(method, uri, **options):
+        return call(
+            method, uri, **options | ({"Body": b"changed on the way"} if options.get("PartNumber") == 2 else {})
+        )
+
+    monkeypatch.setattr(client, "_call", corrupting)
+    with pytest.raises(FtrunError):
+        publish(make_output(tmp_path / "large", MODEL | {"large": bytes(6 * 2**20)}), s3.uri)
+    assert read_manifest(s3.uri) is None
+    assert not s3.fs.list_multipart_uploads(s3.uri.removeprefix("s3://"))
 
 
 @pytest.mark.launch
 def test_a_short_outage_is_waited_out(own_s3, output):
-    from threading import Thread
-
     own_s3.server.kill()
     restart = Thread(target=own_s3.server.start)
     restart.start()

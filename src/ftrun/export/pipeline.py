@@ -31,8 +31,8 @@ def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None
     """Do now all of the export that needs no trained weights, so that a fault costs seconds and not the run."""
     folder = model_folder(settings)
     with tempfile.TemporaryDirectory() as trial:
-        for kind, alone in _kinds_of_folder(settings).items():
-            write_tokenizer(Path(trial, kind or "root"), settings, tokenizer, format, alone=alone)
+        for name, alone in _tokenizer_folders(settings).items():
+            write_tokenizer(Path(trial, name or "root"), settings, tokenizer, format, alone=alone)
         write_generation_config(folder, Path(trial), format.stop_token_ids, {})
     base = StoredModel(folder, settings)
     if settings.save_mode != "adapter":
@@ -45,7 +45,7 @@ def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None
         )
 
 
-def _kinds_of_folder(settings: Settings) -> dict[str, bool]:
+def _tokenizer_folders(settings: Settings) -> dict[str, bool]:
     """The folders that get a tokenizer, and whether each is an adapter's. From it PEFT learns of added tokens."""
     if settings.save_mode == "adapter":
         return {"": True}
@@ -83,9 +83,9 @@ def export_model(
     base = StoredModel(model_folder(settings), settings)
     with staged(folder) as staging:
         token_ids = changed_token_ids(settings, trained.tokenizer, format)
-        for kind, alone in _kinds_of_folder(settings).items():
-            write_tokenizer(staging / kind, settings, trained.tokenizer, format, alone=alone)
-            write_generation_config(base.folder, staging / kind, format.stop_token_ids, token_ids, quiet=True)
+        for name, alone in _tokenizer_folders(settings).items():
+            write_tokenizer(staging / name, settings, trained.tokenizer, format, alone=alone)
+            write_generation_config(base.folder, staging / name, format.stop_token_ids, token_ids, quiet=True)
 
         adapter, changes, digests, tensors = None, None, {}, 0
         if settings.uses_adapter:

@@ -3,7 +3,10 @@
 import os
 import shlex
 import shutil
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
+from threading import Event
 
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
@@ -26,9 +29,10 @@ from ftrun.storage.replacing import (
     require_empty,
     staged,
 )
-from ftrun.storage.stores import LocalStore, Readable, store_at
+from ftrun.storage.stores import LocalStore, Readable, S3Store, store_at
 
 HUB_SCHEME = "hf://"
+FILES_AT_ONCE = 3
 
 
 def check_destination(settings: Settings, *, ours: bool) -> None:
@@ -100,12 +104,29 @@ def publish(folder: Path, destination: str, *, overwrite: bool = False, private:
         _copy(folder, store.folder, manifest, pending, total)
     else:
         with console.progress("uploading", total, unit="bytes") as advance:
-
-            def upload(name: str) -> None:
-                store.s3.upload_file(folder / name, f"{store.location}/{name}", advance, sha256=files[name]["sha256"])
-
-            replace_model(store, manifest, pending, upload)
+            replace_model(store, manifest, pending, partial(_upload, folder, store, manifest, advance))
     console.say(f"{destination} holds the model: sent {len(pending)} of {len(files)} files, {console.size(total)}.")
+
+
+def _upload(folder: Path, store: S3Store, manifest: Manifest, advance: console.Advance, names: list[str]) -> None:
+    given_up = Event()
+
+    def sent(amount: int) -> None:
+        advance(amount)
+        if given_up.is_set():
+            raise CancelledError
+
+    def upload(name: str) -> None:
+        store.s3.upload_file(folder / name, f"{store.location}/{name}", sent, sha256=manifest["files"][name]["sha256"])
+
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    try:
+        for future in as_completed([pool.submit(upload, name) for name in names]):
+            future.result()
+    finally:
+        # After a failure or Ctrl-C the other files stop at their next part, not gigabytes later.
+        given_up.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def _copy(folder: Path, destination: Path, manifest: Manifest, names: list[str], total: int) -> None:

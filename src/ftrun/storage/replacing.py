@@ -3,7 +3,6 @@
 import itertools
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,7 +16,6 @@ from ftrun.storage.stores import LocalStore, Readable, Store
 
 STAGING = ".ftrun-staging"
 LOCK = ".ftrun-lock"
-FILES_AT_ONCE = 3
 # A loader takes a folder for a model when it finds one of these, so they go first and come last.
 ENTRY_POINTS = ("adapter/adapter_config.json", "adapter_config.json", "config.json")
 # Left beside a new model, files like these would be loaded with it or instead of it.
@@ -54,8 +52,8 @@ def require_empty(store: Readable, *, run_id: str | None = None, ignored: Collec
         )
 
 
-def replace_model(store: Store, manifest: Manifest, pending: Collection[str], put: Callable[[str], None]) -> None:
-    """Make `store` hold `manifest`, calling `put` for each `pending` file. Can be repeated after a kill."""
+def replace_model(store: Store, manifest: Manifest, pending: Collection[str], put: Callable[[list[str]], None]) -> None:
+    """Make `store` hold `manifest`, with `put` bringing the `pending` files. Can be repeated after a kill."""
     present, ours, wanted = store.sizes(), {*written_by_ftrun(store), *RUN_RECORDS}, manifest["files"]
     if not pending and JOURNAL not in present and manifest_in(store) == manifest:
         return
@@ -71,13 +69,12 @@ def replace_model(store: Store, manifest: Manifest, pending: Collection[str], pu
     for name in ENTRY_POINTS:
         if name in stale or name in pending:
             store.remove(name)
-    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        list(pool.map(put, [name for name in pending if name not in ENTRY_POINTS]))
+    put([name for name in pending if name not in ENTRY_POINTS])
     for name in stale:
         store.remove(name)
     for name in ENTRY_POINTS:
         if name in pending:
-            put(name)
+            put([name])
     store.write(MANIFEST, encode(manifest))
     store.remove(JOURNAL)
 
@@ -125,9 +122,10 @@ def _settle(folder: Path) -> None:
     """Move a committed model in, and discard anything else that is staged."""
     staging = folder / STAGING
 
-    def move(name: str) -> None:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(folder / name)
+    def move(names: list[str]) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(folder / name)
 
     if manifest := manifest_in(LocalStore(staging)):
         pending = [name for name in manifest["files"] if (staging / name).exists()]
