@@ -1,0 +1,30 @@
+"""Queue a Slurm job that trains, and requeues itself until the model is published."""
+
+import argparse
+import os
+
+from ftrun.cli.parsing import add_settings, flags_given
+from ftrun.input_checks import check_inputs
+from ftrun.launching.slurm_settings import SlurmSettings, Submission
+from ftrun.settings import GROUPS
+from ftrun.settings_sources import load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--print", action="store_true", help="show the script, and submit nothing")
+    add_settings(parser, (SlurmSettings, *GROUPS))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    submission = load(Submission, arguments.config, os.environ, flags_given(arguments, Submission))
+    check_inputs(submission)
+
+    from ftrun.launching import slurm_submit
+
+    request = slurm_submit.checked(submission, may_write=not arguments.print)
+    if arguments.print:
+        print(slurm_submit.printable_script(request, os.environ), end="")
+    else:
+        job, script, log = slurm_submit.submit(request, os.environ)
+        print(f"Script: {script}\nLog:    {log}\n{job}")
+    return 0

@@ -1,0 +1,102 @@
+"""The body of a batch job: train on every node, and go back into the queue until the model is published.
+
+launch/slurm.sbatch and the scripts that `ftrun submit` writes both end by running this module.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+from ftrun import console, records
+from ftrun.cli.parsing import Parser, add_settings, exit_code_of, settings_from
+from ftrun.errors import FtrunError, UserError
+from ftrun.launching import cluster, slurm
+from ftrun.launching.slurm_settings import MAX_REQUEUES
+from ftrun.launching.slurm_step import STOPPED, Step, handled_signals
+from ftrun.settings import Settings
+
+CONTROLLER_TRIES, SECONDS_BETWEEN_TRIES = 5, 3.0
+
+
+class BatchJob:
+    def __init__(self, environ: Mapping[str, str], max_requeues: int) -> None:
+        self.environ, self.max_requeues = environ, max_requeues
+        self.id, self.restarts = environ["SLURM_JOB_ID"], cluster.number(environ, "SLURM_RESTART_COUNT")
+        self.settled = False
+
+    def run(self, settings: Settings) -> int:
+        nodes = self.environ.get("SLURM_JOB_NODELIST")
+        console.say(f"Job {self.id}, start {self.restarts + 1}, on {nodes}. Each node's lines begin with its number.")
+        step = Step(self.for_this_start(settings), self.environ)
+        # These stay after the step, as Slurm answers a requeue with SIGTERM.
+        for number in handled_signals():
+            signal.signal(number, step.note_signal)
+        code = step.run(on_sigterm=self.settle_if_ending)
+        if code == STOPPED:
+            self.settle(self.state())
+        else:
+            console.say(f"Job {self.id} failed with exit code {code}, and is not requeued." if code else "Finished.")
+        return code
+
+    def for_this_start(self, settings: Settings) -> Settings:
+        """What was asked for once is done once: above all, the job must not overwrite its own work."""
+        if not self.restarts:
+            return settings
+        starts = (records.read_record(settings.local_output) or {}).get("starts", [])
+        own_output = any(start.get("slurm_job") == self.id for start in starts)
+        return settings.model_copy(update={"rebuild_cache": False, "overwrite": settings.overwrite and not own_output})
+
+    def settle_if_ending(self) -> None:
+        """Slurm kills this process soon after it ends a job, perhaps before the nodes have saved."""
+        try:
+            state = slurm.job_state(self.environ)
+            if not state.running:
+                self.settle(state)
+        except FtrunError as problem:
+            console.warn(str(problem))
+
+    def settle(self, state: slurm.JobState) -> None:
+        """Requeue a job that stopped, or say why not."""
+        if self.settled:
+            return
+        again = "Submit it again to go on from its last checkpoint."
+        if state.restarts > self.restarts:
+            console.say(f"Slurm has requeued job {self.id}. It will go on from its last checkpoint.")
+        elif not (state.running or state.timed_out):
+            console.say(f"Job {self.id} was cancelled, and is not requeued. {again}")
+        elif self.restarts >= self.max_requeues:
+            console.say(f"Job {self.id} is not requeued: it has reached --max-requeues {self.max_requeues}. {again}")
+        else:
+            why = "reached its time limit" if state.timed_out else "stopped"
+            console.say(f"Job {self.id} {why} before the end. Requeue {self.restarts + 1} of {self.max_requeues}.")
+            # A plain requeue would also revive a job that was cancelled a moment ago.
+            only_if_running = [] if state.timed_out else ["Incomplete"]
+            try:
+                slurm.call(["scontrol", "requeue", *only_if_running, self.id], self.environ)
+            except FtrunError as problem:
+                console.error(f"job {self.id} could not be requeued. {problem}\n{again}")
+        self.settled = True
+
+    def state(self) -> slurm.JobState:
+        for _ in range(CONTROLLER_TRIES - 1):
+            try:
+                return slurm.job_state(self.environ)
+            except FtrunError as problem:
+                console.warn(f"{problem}\nTrying again.")
+                time.sleep(SECONDS_BETWEEN_TRIES)
+        return slurm.job_state(self.environ)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="python -m ftrun.launching.slurm_job", description="The body of a Slurm batch job.")
+    parser.add_argument("--max-requeues", type=int, default=MAX_REQUEUES, metavar="N", help="the cap on requeues")
+    add_settings(parser)
+    arguments = parser.parse_args(argv)
+    if "SLURM_JOB_ID" not in os.environ or "SLURM_JOB_NUM_NODES" not in os.environ:
+        raise UserError("this runs inside a Slurm job. Give the script to sbatch, or use `ftrun submit`.")
+    return BatchJob(os.environ, arguments.max_requeues).run(settings_from(arguments))
+
+
+if __name__ == "__main__":
+    raise SystemExit(exit_code_of(main))

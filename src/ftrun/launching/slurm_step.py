@@ -1,0 +1,153 @@
+"""`ftrun train` on every node of an allocation, under one srun. Run as a module, this is one node's task.
+
+srun's own rules do not fit: it would kill node 0 while that still writes, and it gives the highest exit code,
+in which one node's 75 hides another's error. So each task prints its code, and `Step` decides.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ftrun import cli, console
+from ftrun.errors import FtrunError, Stopped, UserError
+from ftrun.launching import cluster, slurm
+from ftrun.launching.rank import STOP_SIGNALS
+from ftrun.launching.supervisor import die_with_parent
+from ftrun.settings import Settings
+from ftrun.settings_sources import as_flags, without_settings
+
+STOPPED = Stopped.exit_code
+LAST_WORDS = "this node's exit code is"
+LAST_LINE = re.compile(rf"\s*(\d+): {LAST_WORDS} (\d+)\s*".encode())
+# Once one node has failed or stopped, the others have at most their records left to write.
+STRAGGLER_SECONDS = 30.0
+POLL_SECONDS, REMINDER_SECONDS, REQUEUE_SECONDS = 0.2, 5.0, 60
+# An allocation's layout of tasks, which would confine a node's one task to a share of its CPUs and GPUs.
+NOT_INHERITED = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS\w*|NPROCS|(CPU|GPU|TRES)_BIND\w*|PTY_\w+|DISTRIBUTION)")
+
+
+class Step:
+    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+        self.settings, self.environ = settings, environ
+        self.nodes = cluster.nodes_to_use(settings, environ)
+        self.codes: dict[int, int] = {}  # by node, in the order in which they ended
+        self.signals: list[int] = []
+
+    def run(self, on_sigterm: Callable[[], None] = lambda: None) -> int:
+        if not shutil.which("srun"):
+            raise UserError("srun is not on PATH, so the job's other nodes cannot be used. Add it, or pass --nodes 1.")
+        if (allocated := cluster.number(self.environ, "SLURM_JOB_NUM_NODES")) > self.nodes:
+            console.warn(f"the run takes {self.nodes} of the job's {allocated} nodes, and the rest stay idle.")
+        before = {number: signal.signal(number, self.note_signal) for number in handled_signals()}
+        try:
+            with subprocess.Popen(
+                self.command(),
+                env={key: value for key, value in without_settings(self.environ).items() if inherited(key)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # on SIGTERM srun kills its tasks at once, so it must not get this one's
+                preexec_fn=die_with_parent(),
+            ) as srun:
+                (reader := threading.Thread(target=self.relay, args=[srun.stdout], daemon=True)).start()
+                self.watch(srun, on_sigterm)
+                reader.join()
+            return self.exit_code(srun.returncode)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def note_signal(self, number: int, _frame: Any) -> None:
+        self.signals.append(number)
+
+    def command(self) -> list[str]:
+        settings = self.settings.model_copy(update={"nodes": self.nodes, "time_budget": self.time_budget()})
+        layout = [f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
+        # A task that can still print its code exits 0, so a bad exit is one that was killed or could not start.
+        conduct = ["--kill-on-bad-exit=1", "--wait=0", "--overlap", "--export=ALL", "--label", "--job-name=ftrun"]
+        return ["srun", *layout, *conduct, sys.executable, "-m", __name__, *as_flags(settings)]
+
+    def time_budget(self) -> float | None:
+        """Slurm's warning comes at a time guessed beforehand. A budget goes by measured steps and saves."""
+        try:
+            left = slurm.job_state(self.environ).seconds_left
+        except FtrunError as problem:
+            console.warn(f"the job's time limit is not known, so only a signal will stop the run in time: {problem}")
+            left = None
+        if left is None:
+            return self.settings.time_budget
+        console.say(f"The job has {slurm.as_time(max(left, 0))} left. The run will save and stop before that is up.")
+        return max(1, min(left - min(REQUEUE_SECONDS, left // 10), self.settings.time_budget or left))
+
+    def relay(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            if match := LAST_LINE.fullmatch(line):
+                self.codes[int(match[1])] = int(match[2])
+            else:
+                print(line.decode(errors="replace"), end="", flush=True)
+
+    def watch(self, srun: subprocess.Popen[bytes], on_sigterm: Callable[[], None]) -> None:
+        seen, next_reminder, deadline = 0, 0.0, None
+        while srun.poll() is None:
+            now = time.monotonic()
+            for number in self.signals[seen:]:
+                seen += 1
+                console.say(f"{signal.Signals(number).name}: asking every node to save and stop.")
+                if number == signal.SIGTERM:
+                    on_sigterm()
+            # Again and again, as a task that is still starting misses it.
+            if seen and now >= next_reminder:
+                srun.send_signal(signal.SIGUSR1)
+                next_reminder = now + REMINDER_SECONDS
+            if any(self.codes.copy().values()):
+                deadline = deadline or now + STRAGGLER_SECONDS
+            if (deadline and now > deadline) or self.signals.count(signal.SIGINT) > 1:
+                console.say("Ending the nodes that are still running.")
+                srun.terminate()
+                srun.wait()
+            time.sleep(POLL_SECONDS)
+
+    def exit_code(self, srun_code: int) -> int:
+        for node, code in self.codes.items():
+            if code not in (0, STOPPED):
+                console.say(f"Node {node} failed with exit code {code}; its error is above.")
+                return code
+        if len(self.codes) == self.nodes and not any(self.codes.values()):
+            return 0
+        if self.signals or STOPPED in self.codes.values():
+            return STOPPED
+        console.error(
+            f"srun ended with exit code {srun_code} before every node had finished: a task was killed, as for "
+            "going over the job's memory, or could not start.\nThe same command goes on from the last checkpoint."
+        )
+        return 1
+
+
+def inherited(variable: str) -> bool:
+    return not NOT_INHERITED.fullmatch(variable)
+
+
+def handled_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+
+
+def run_task(arguments: list[str]) -> None:
+    # `ftrun train` listens only while it has something to stop, and a signal must not kill it outside that time.
+    for number in handled_signals():
+        signal.signal(number, lambda _number, _frame: None)
+    # Every node would say the same about the data and the plan. Errors are never muted.
+    console.configure(muted=cluster.number(os.environ, "SLURM_NODEID") > 0)
+    code = cli.main(["train", *arguments])
+    print(LAST_WORDS, code, flush=True)
+
+
+if __name__ == "__main__":
+    run_task(sys.argv[1:])

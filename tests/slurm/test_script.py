@@ -1,0 +1,229 @@
+"""What `ftrun submit` writes and refuses. No Slurm is needed."""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from slurm.jobs import CLUSTER, ROOT, TEMPLATE, require
+
+from ftrun import UserError, load_settings
+from ftrun.cli import main
+from ftrun.launching import sbatch, slurm_submit
+from ftrun.launching.slurm_settings import MAX_REQUEUES, Submission
+from ftrun.settings_sources import load
+from support.command import flags, run
+
+TEXT = st.text(st.sampled_from(" \t\n'\"$`\\%#{}:-!*;&é\x85\u2028😀a0"), min_size=1).filter(str.strip)
+QUICK = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+
+def asked(**values):
+    return load(Submission, None, {}, values)
+
+
+def plan_of(params, nodes, device="cuda", longest=2048):
+    shape = {"nodes": nodes, "world_size": 8 * nodes, "global_batch_size": 128, "longest_example": longest}
+    return SimpleNamespace(total_params=params, checkpoint_bytes=12 * params, device=device, **shape)
+
+
+def script_of(submission, arguments=("settings.yaml",), folder=Path("/"), python="python"):
+    options = sbatch.options_for(submission, 2, 8, 300, Path(submission.job_dir))
+    return sbatch.script_for(submission, options, folder, python, list(arguments))
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    {
+        "90": 5400,
+        "5:30": 330,
+        "4:00:00": 14400,
+        "2-12": 216000,
+        "1-0:30": 88200,
+        "1-1:1:1": 90061,
+        "3h30m": 12600,
+    }.items(),
+)
+def test_time_limits_mean_what_they_do_to_slurm(text, seconds):
+    assert asked(time=text).time == seconds
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"time": "0"},
+        {"time": "1.5"},
+        {"time": "soon"},
+        {"memory": "lots"},
+        {"partition": "a b"},
+        {"account": "a\n#SBATCH --x"},
+        {"sbatch_option": "-C h100"},
+        {"warning_time": "2d"},
+    ],
+)
+def test_bad_values_name_their_flag(values):
+    with pytest.raises(UserError, match=f"--{next(iter(values)).replace('_', '-')}"):
+        asked(**values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"job_name": "a\nb"},
+        {"job_name": 'a"b'},
+        {"job_dir": "a\\b"},
+        {"sbatch_option": "comment=a\nb"},
+        {"sbatch_option": "--signal=TERM"},
+        {"sbatch_option": "array=1-4"},
+        {"sbatch_option": "qos=low", "qos": "high"},
+        {"setup": "true\r\ntrue"},
+    ],
+)
+def test_what_sbatch_would_misread_is_refused(values):
+    with pytest.raises(UserError, match="sbatch"):
+        script_of(asked(**values))
+
+
+def test_the_directives():
+    values = {"time": "1d2h", "memory": "500GB", "partition": "a,b", "account": "lab", "qos": "low", "gpu_type": "h100"}
+    submission = asked(**values, job_dir="50% off", sbatch_option=["--exclusive", "constraint a|b"])
+    assert [line.removeprefix("#SBATCH --") for line in script_of(submission).splitlines() if "#SBATCH" in line] == [
+        *("job-name=ftrun", "nodes=2", "ntasks-per-node=1", "gpus-per-node=h100:8", "cpus-per-task=32", "mem=500G"),
+        *("time=1-02:00:00", "partition=a,b", "account=lab", "qos=low", 'output="50%% off/ftrun-%j.log"'),
+        *("open-mode=append", "signal=B:USR1@300", "requeue", "exclusive", "constraint=a|b"),
+    ]
+
+
+@QUICK
+@given(TEXT)
+def test_any_text_comes_through_bash_and_the_frozen_file(tmp_path_factory, text):
+    root = tmp_path_factory.mktemp("text")
+    (folder := root / f"x{text[:40]}").mkdir()
+    (python := folder / "python").write_text('#!/bin/bash\nprintf "%s\\0" "$PWD" "${@:5}"\n')
+    python.chmod(0o755)
+    (root / "job").write_text(script_of(asked(), ["--system-prompt", text], folder, str(python)))
+    assert run(["bash", root / "job"]).stdout.split("\0") == [str(folder), "--system-prompt", text, ""]
+
+    values = {"system_prompt": text, "add_tokens": [text], "trainer": {"x": text}, "learning_rate": 1e-5}
+    slurm_submit.freeze(original := load_settings(environ={}, **values), root)
+    assert load_settings(root / "settings.yaml", environ={}) == original
+
+
+def test_the_warning_grows_with_the_checkpoint_and_the_step():
+    day = asked(time="1-0")
+    small, large = (sbatch.warning_seconds(day, plan_of(params, 4)) for params in (10**8, 71 * 10**9))
+    assert 120 <= small < 180
+    assert 850e9 / 4 / 100e6 < large < 2 * 3600
+    assert sbatch.warning_seconds(day, plan_of(71 * 10**9, 4, longest=32768)) > large + 600
+    assert sbatch.warning_seconds(asked(time="1-0", warning_time="7m"), plan_of(71 * 10**9, 4)) == 420
+
+
+def test_the_warning_leaves_a_short_job_time_to_train(capfd):
+    assert sbatch.warning_seconds(asked(time="1"), plan_of(10**5, 2)) < 20
+    assert sbatch.warning_seconds(asked(time="30"), plan_of(71 * 10**9, 4)) == 900
+    assert "Raise --time" in capfd.readouterr().err
+    with pytest.raises(UserError, match="shorter than --time"):
+        sbatch.warning_seconds(asked(time="5", warning_time="5m"), plan_of(10**5, 2))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"setup": "export HF_TOKEN='hf_other'"},
+        {"setup": "login dummy-secret-key"},
+        {"sbatch_option": "export=ALL,WANDB_API_KEY=abc"},
+        {"trainer": {"hub_token": "abc"}},
+        {"system_prompt": "dummy-secret-key"},
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(values):
+    request = slurm_submit.Request(submission := asked(**values), submission.for_training(), [])
+    with pytest.raises(UserError, match="would be written") as refusal:
+        request.script(["settings.yaml"], {"AWS_SECRET_ACCESS_KEY": "dummy-secret-key"})
+    assert "dummy" not in str(refusal.value) and "abc" not in str(refusal.value)
+
+
+def test_reading_a_secret_in_a_set_up_line_is_allowed():
+    lines = ['export HF_TOKEN="$(cat ~/token)"', "export TOKENIZERS_PARALLELISM=false"]
+    request = slurm_submit.Request(
+        submission := asked(setup=lines, pad_token="<padding>"), submission.for_training(), []
+    )
+    assert "\n".join(lines) in request.script(["settings.yaml"], {"FTRUN_PAD_TOKEN": "<padding>"})
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"nodes": 2}, (2, 2, 1, "cuda")),
+        ({"nodes": 2, "num_processes": 8}, (2, 8, 4, "cuda")),
+        ({"nodes": 2, "gpus_per_node": 0}, (2, None, 1, "cpu")),
+        ({"hardware": "3x8xH100-80GB"}, (3, 24, 8, "cuda")),
+        ({"hardware": "H100-80GB", "nodes": 2, "gpus_per_node": 4}, (2, 8, 4, "cuda")),
+        ({"gpus_per_node": 2, "profile": "single"}, (1, None, 2, "cuda")),
+    ],
+)
+def test_nodes_and_ranks(values, expected):
+    placed, hardware = slurm_submit.placed(asked(**values))
+    assert (placed.nodes, placed.num_processes, hardware.devices_per_node, hardware.device) == expected
+
+
+def test_the_job_inherits_keys_but_neither_settings_nor_another_jobs_place():
+    kept = {"HF_TOKEN": "x", "SLURM_CONF": "y"}
+    dropped = {"METHOD": "full", "FTRUN_TIME": "5", "SLURM_JOB_ID": "1", "SLURM_STEP_NUM_NODES": "1", "PET_NNODES": "2"}
+    assert slurm_submit.job_environment(kept | dropped) == kept
+
+
+def test_the_template_ends_as_a_written_script_does():
+    assert f' -m ftrun.launching.slurm_job --max-requeues {MAX_REQUEUES} "$@"' in TEMPLATE.read_text()
+    assert f" -m ftrun.launching.slurm_job --max-requeues {MAX_REQUEUES} " in script_of(asked())
+
+
+def test_shellcheck(tmp_path):
+    require("shellcheck")
+    (script := tmp_path / "job.sbatch").write_text(script_of(asked(setup="module load cuda"), ["--seed", "a 'b'\n%"]))
+    run(["shellcheck", script, CLUSTER, *ROOT.glob("launch/*.sbatch"), *ROOT.glob("launch/*.sh")])
+
+
+@pytest.mark.launch
+class TestOnTheLoginNode:
+    @pytest.fixture
+    def attempt(self, inputs, tmp_path, monkeypatch, capfd):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
+
+        def attempted(*arguments, **values):
+            code = main(["submit", *arguments, *flags(**inputs | {"nodes": 2, "output_dir": "out"} | values)])
+            return code, *capfd.readouterr()
+
+        return attempted
+
+    def test_print_shows_the_script_and_writes_nothing(self, attempt):
+        code, out, _ = attempt("--print", gpus_per_node=8, time="4:00:00")
+        assert code == 0 and out.startswith("#!/bin/bash\n") and "--num-processes 16" in out
+        assert not list(Path().iterdir())
+
+    def test_bad_data_is_found_before_the_queue(self, attempt):
+        Path("bad.jsonl").write_text(json.dumps({"instruction": "a", "output": "b"}) + "\n{broken\n")
+        code, _, err = attempt(dataset_dir="bad.jsonl")
+        assert code == 2 and "line 2" in err
+
+    def test_a_run_too_large_for_the_hardware_is_refused(self, attempt):
+        code, _, err = attempt(hardware="2x1xTiny-0.01GB")
+        assert code == 2 and "fit" in err
+
+    def test_an_output_that_is_taken_is_refused(self, attempt):
+        Path("out").mkdir()
+        Path("out/thesis.tex").write_text("mine")
+        code, _, err = attempt()
+        assert code == 2 and "--overwrite" in err
+
+    def test_the_jobs_files_stay_out_of_the_output(self, attempt):
+        code, _, err = attempt(job_dir="out/logs")
+        assert code == 2 and "--job-dir" in err
+
+    def test_a_machine_without_slurm_is_told_so(self, attempt):
+        code, _, err = attempt()
+        assert code == 2 and "sbatch is not on PATH" in err
