@@ -1,8 +1,10 @@
 """Reads settings from YAML, the environment and flags, each beating the one before."""
 
+import codecs
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -51,12 +53,12 @@ def load(model: type[Model], config: str | Path | None, environ: Mapping[str, st
 
 def read_yaml(path: Path, model: type[BaseModel]) -> dict[str, Given]:
     try:
-        content = path.read_bytes()
+        content = decoded(path.read_bytes())
         root, typed = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
     except OSError as problem:
         raise UserError(f"cannot read the config file {path}: {problem.strerror}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as problem:
-        raise UserError(f"{path} is not valid YAML: {problem}".replace("<byte string>", str(path))) from None
+        raise UserError(f"{path} is not valid YAML: {problem}".replace("<unicode string>", str(path))) from None
     if typed is None:
         return {}
     if not isinstance(typed, dict):
@@ -71,11 +73,21 @@ def read_yaml(path: Path, model: type[BaseModel]) -> dict[str, Given]:
         if name in seen:
             raise UserError(f"{source} is given twice. Keep one.")
         seen.add(name)
-        value = typed[key.value]
+        value = yaml.SafeLoader("").construct_document(node)
         if not is_empty(value):
             # The text as typed: YAML would read 010 as 8, and a column called `no` as false.
             given[name] = Given(node.value if isinstance(node, yaml.ScalarNode) else value, source)
     return given
+
+
+def decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        console.warn("the config file is not UTF-8, and is read as Windows-1252.")
+        return content.decode("cp1252")
 
 
 def read_environment(environ: Mapping[str, str], model: type[BaseModel]) -> dict[str, Given]:
@@ -107,7 +119,7 @@ def as_flags(settings: Settings) -> list[str]:
     """The flags that give these settings again."""
     flags = []
     for name, value in settings.model_dump(mode="json", exclude_defaults=True).items():
-        if isinstance(value, list) and len(value) == 1 and not value[0].lstrip().startswith(("[", "{")):
+        if isinstance(value, list) and len(value) == 1 and re.fullmatch(r"[^\s\[{,][^,]*", value[0]):
             value = value[0]
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         flags += [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]

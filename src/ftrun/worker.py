@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from ftrun import console, records
 from ftrun.cli.parsing import Parser, add_settings, settings_from
-from ftrun.errors import Stopped
+from ftrun.errors import Stopped, UserError
+from ftrun.input_checks import check_inputs
 from ftrun.launching import cluster
 from ftrun.launching.control import Failure
 from ftrun.launching.rank import Rank, end_process
@@ -27,6 +28,8 @@ EXPORT_STOPPED = "Stopped after training had finished. Run the same command agai
 
 
 def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
+    check_inputs(settings)
+
     from ftrun import finishing
     from ftrun.launching.arrival import job_for
 
@@ -70,7 +73,11 @@ def fail_alone(job: "Job | None", rank: Rank, failure: Failure) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    cluster.adopt_task(os.environ)
+    try:
+        cluster.adopt_task(os.environ)
+    except UserError as problem:
+        console.error(str(problem))
+        return problem.exit_code
     # DeepSpeed looks for ninja on PATH, and the environment need not have been activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

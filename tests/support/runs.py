@@ -14,6 +14,8 @@ import pytest
 from support.command import flags
 
 FAULTS = Path(__file__).parent / "faults"
+PRELOADED = ["ftrun.worker", "ftrun.launching.arrival", "ftrun.training.session", "ftrun.training.zero", "ftrun.report"]
+PRELOADED += ["ftrun.storage.s3", "transformers.models.llama.modeling_llama", "support.runs"]
 ENGINES = {"single": "none", "ddp": "ddp", "fsdp": "fsdp", "zero3": "deepspeed", "zero3_offload": "deepspeed"}
 
 
@@ -84,7 +86,7 @@ def workers(ranks=1, *, expect=0, env=None, **settings):
     from ftrun.launching.command import free_port
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ftrun.worker", "ftrun.training.session", "ftrun.training.zero"])
+    context.set_forkserver_preload(PRELOADED)
     environment = os.environ | (env or {})
     if settings.get("profile", "single") != "single" or ranks > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -3,7 +3,9 @@
 import argparse
 import errno
 import os
+import sys
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import BaseModel
@@ -23,7 +25,13 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        arguments, unknown = super().parse_known_args(args, namespace)
+        words = list(sys.argv[1:] if args is None else args)
+        for index, (flag, following) in enumerate(pairwise(words)):
+            # In `--overwrite run.yaml`, the file is not the switch's value.
+            action = self._option_string_actions.get(flag)
+            if action and action.const is True and action.nargs == "?" and following.endswith((".yaml", ".yml")):
+                words[index] = f"{flag}=true"
+        arguments, unknown = super().parse_known_args(words, namespace)
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
             raise UserError(f"{flags[0]} is not a flag.{nearest(flags[0], self._option_string_actions)}")
         if unknown:

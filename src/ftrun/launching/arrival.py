@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ftrun.errors import UserError
 from ftrun.launching.job import Job, open_job, planner_for
@@ -9,7 +10,7 @@ from ftrun.launching.lock import claimed
 from ftrun.launching.preflight import announce, check_job, check_settings
 from ftrun.launching.profiles import launched_profile
 from ftrun.launching.rank import Rank
-from ftrun.planning import detect_hardware, plan_from_dict
+from ftrun.planning import Hardware, detect_hardware, plan_from_dict
 from ftrun.planning.profiles import named_profile, with_own_profile
 from ftrun.settings import Settings
 
@@ -29,13 +30,22 @@ def job_for(settings: Settings, rank: Rank, resources: ExitStack) -> Job:
         if first:
             resources.enter_context(claimed(settings))
         launched = {"launched_ranks": rank.world_size, "launched_profile": profile, "launched_nodes": rank.nodes}
-        job = open_job(settings, planner_for(detect_hardware(rank.nodes), **launched), sees_output=first)
+        job = open_job(settings, planner_for(hardware_of(rank), **launched), sees_output=first)
         if not job.start.exported:
             check_job(job, sees_output=first)
             announce(job)
     if job.plan.engine == "none":
         stand_alone(rank)
     return job
+
+
+def hardware_of(rank: Rank) -> Hardware:
+    hardware = detect_hardware(rank.nodes)
+    own_task = "SLURM_STEP_ID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    if own_task and hardware.device == "cuda" and hardware.devices_per_node == 1:
+        # Under `srun --gpus-per-task=1` each rank sees only its own GPU.
+        return replace(hardware, devices_per_node=rank.world_size // rank.nodes)
+    return hardware
 
 
 def require_launched_as_asked(settings: Settings, rank: Rank, profile: str | None) -> None:

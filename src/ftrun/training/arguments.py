@@ -5,9 +5,10 @@ import os
 from fnmatch import fnmatch
 from typing import Any
 
-from accelerate.state import PartialState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from pydantic import TypeAdapter, ValidationError
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig
 
 from ftrun import console
@@ -63,6 +64,13 @@ def check_trainer_block(block: dict[str, Any]) -> dict[str, Any]:
         if not 0 <= checked.get(key, 0) < 1:
             raise UserError(f"trainer: {key} must be at least 0 and less than 1.")
     return checked
+
+
+def forget_engine() -> None:
+    """Or transformers would try to shard the next model that this process opens, which is the export's."""
+    unset_hf_deepspeed_config()
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def make_arguments(settings: Settings, plan: Plan, steps: int, *, unused_parameters: bool) -> SFTConfig:

@@ -1,6 +1,7 @@
 """What happens around the Trainer's steps: resuming, recording, evaluating, saving and agreeing to stop."""
 
 import math
+import os
 import resource
 import time
 from collections.abc import Iterator
@@ -97,6 +98,7 @@ class TrainingLoop:
         plan, progress = self.job.plan, self.progress
         this_start = {"time": records.now(), "step": progress.step, "profile": plan.profile}
         this_start |= {"world_size": plan.world_size, "reason": self.rank.instructions.get("restart_reason")}
+        this_start["slurm_job"] = os.environ.get("SLURM_JOB_ID")
         # run.json also knows of starts that ended before their first checkpoint.
         earlier = (records.read_record(self.output) if self.group.is_first else None) or {}
         known = earlier.get("starts", []) if earlier.get("run_id") == self.job.start.run_id else []
@@ -135,7 +137,9 @@ class TrainingLoop:
         self.share, self.losses = share, self.passes.learn(share)
         return self.losses.sum()
 
-    def finish_step(self, loss: float, grad_norm: float) -> None:
+    def finish_step(self, grad_norm: float) -> None:
+        # Not the Trainer's figure, which after a resume is an average over steps that this start never took.
+        loss = self.group.sum(float(self.losses.sum()))[0] / self.group.size
         settings, schedule, step = self.settings, self.schedule, self.progress.step + 1
         skipped = self.engine.skipped_step() or not math.isfinite(grad_norm)
         self.skipped = self.skipped + 1 if skipped else 0

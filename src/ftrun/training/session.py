@@ -18,7 +18,7 @@ from ftrun.launching.rank import Rank
 from ftrun.planning import plan_as_dict
 from ftrun.settings import Settings
 from ftrun.training import adapters
-from ftrun.training.arguments import make_arguments
+from ftrun.training.arguments import forget_engine, make_arguments
 from ftrun.training.batches import IGNORED
 from ftrun.training.engines import make_engine
 from ftrun.training.forward import Scorer
@@ -121,7 +121,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     ]
     if group.is_first:
         records.update_record(settings.local_output, state="exporting", samples=samples, **measured)
-    return TrainedModel(
+    trained = TrainedModel(
         settings=settings,
         probe=measure_probe(job, loop.passes),
         weights=loop.engine.gather(torch.float32 if settings.uses_adapter else opened.stored_dtype),
@@ -136,6 +136,8 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
         evaluations=progress.evaluations,
         summary=records.summary_of(loop.saver.description, progress.history[:step]),
     )
+    forget_engine()
+    return trained
 
 
 def build_loop(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainingLoop:

@@ -22,9 +22,9 @@ class Loop(Protocol):
         """The steps to take; it ends early to stop the run."""
 
     def take(self, step: Any) -> torch.Tensor:
-        """Forward and backward. Returns a value whose mean over the ranks is the step's loss."""
+        """Forward and backward. Returns this rank's loss."""
 
-    def finish_step(self, loss: float, grad_norm: float) -> None:
+    def finish_step(self, grad_norm: float) -> None:
         """The optimizer has stepped."""
 
 
@@ -80,7 +80,7 @@ class StepTrainer(SFTTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # The Trainer's closing summary would describe only this start, and has no "loss".
         if "loss" in logs:
-            self.loop.finish_step(logs["loss"], float(logs.get("grad_norm", "nan")))
+            self.loop.finish_step(float(logs.get("grad_norm", "nan")))
 
     def track(self, values: dict[str, float], step: int, epoch: float) -> None:
         """Hand values to the trackers that `report_to` switched on."""

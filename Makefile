@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Each test process starts ranks of its own, so more than a few only get in each other's way.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
+
+.PHONY: setup demo test test-quick test-slow lint wheel-check interop bench soak docs
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	launch/demo.sh
+
+test: setup
+	$(PYTEST) -m 'not slow'
+
+test-quick: setup
+	$(PYTEST) -m 'not slow and not launch'
+
+test-slow: setup
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: setup
+	tests/install/check.sh wheel
+
+interop: setup
+	tests/interop/run.sh
+
+bench: setup
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+docs: setup
+	$(BIN)/python -m ftrun.cli.settings_page > docs/settings.md

@@ -1,0 +1,49 @@
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support import tiny
+from support.reference import examples_in, summed_loss, target_count
+from support.runs import metrics_of, record_of, workers
+
+pytestmark = pytest.mark.launch
+
+
+@torch.no_grad()
+def plain_loss(model, rows):
+    examples, loaded = examples_in(rows, model), AutoModelForCausalLM.from_pretrained(model)
+    return sum(summed_loss(loaded, example).item() for example in examples) / target_count(examples)
+
+
+@pytest.mark.parametrize(("profile", "ranks"), [("single", 1), ("ddp", 2), ("fsdp", 3), ("zero3", 2)])
+def test_held_out_loss_counts_each_token_once_on_every_profile(job, tmp_path, profile, ranks):
+    rows, output = tiny.write_jsonl(tmp_path / "held.jsonl", tiny.make_rows(7, seed=1)), tmp_path / "out"
+    workers(ranks, **job, method="lora", profile=profile, eval_dataset=rows, eval_steps=4, output_dir=output)
+    lines = metrics_of(output, "evaluations")
+    assert [line["step"] for line in lines] == [0, 4, 6]
+    assert lines[0]["loss"] == pytest.approx(plain_loss(job["model_dir"], rows), abs=1e-4)
+    assert lines[-1]["loss"] == pytest.approx(plain_loss(output, rows), abs=1e-4)
+    assert lines[-1]["perplexity"] == pytest.approx(math.exp(lines[-1]["loss"]))
+    samples = record_of(output)["samples"]
+    assert len(samples) == (3 if profile in ("single", "ddp") else 0)
+    assert all("Reverse" in sample["prompt"] and sample["before"] != sample["after"] for sample in samples)
+
+
+@pytest.mark.parametrize("profile", ["fsdp", "zero3"])
+def test_the_best_step_is_exported_and_the_run_ends_early(job, tmp_path, profile):
+    rows = tiny.write_jsonl(tmp_path / "held.jsonl", [{"instruction": "Reverse red", "output": "XYZ #"}])
+    settings = job | {"method": "full", "epochs": 9, "warmup_ratio": 0, "keep_checkpoints": 1, "profile": profile}
+    settings |= {"eval_dataset": rows, "eval_steps": 1, "export_best": True, "early_stopping": 3}
+    workers(2, **settings, output_dir=(output := tmp_path / "out"))
+    lines = metrics_of(output, "evaluations")
+    best = min(lines[1:], key=lambda line: line["loss"])
+    assert len(metrics_of(output)) == best["step"] + 3 < 27
+    assert record_of(output)["exported_step"] == best["step"]
+    assert plain_loss(output, rows) == pytest.approx(best["loss"], abs=1e-4)
+    assert "Nothing to do" in workers(2, **settings, output_dir=output).output
+
+
+def test_asking_for_the_best_with_nothing_held_out_is_refused(job, tmp_path):
+    assert "needs held-out data" in workers(expect=2, **job, export_best=True, output_dir=tmp_path).output
