@@ -32,8 +32,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a .jsonl file; its first rows are trained on, its last held out")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=48)
-    parser.add_argument("--held-out", type=int, default=24)
+    parser.add_argument("--rows", type=int, default=24)
+    parser.add_argument("--held-out", type=int, default=16)
     arguments, training_flags = parser.parse_known_args()
     lines = arguments.data.read_text().splitlines(keepends=True)
     if len(lines) < arguments.rows + arguments.held_out:

@@ -90,8 +90,8 @@ def test_older_forms_of_checkpoint(base_of, tmp_path, method, form):
     (base / "model.safetensors").unlink()
     if form == "no prefix":
         tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
-        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
         expected = set(tensors)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
     elif form != "pickle":
         tensors["lm_head.weight"] = tensors["transformer.wte.weight"].clone()
         if form == "head only":

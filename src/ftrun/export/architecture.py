@@ -1,6 +1,7 @@
 """What a model's parameters are, and which of its stored tensors each comes from."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,8 @@ Read = Callable[[str], torch.Tensor]
 # These store every parameter under its own name, so their files say all that a merge needs to know.
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "granite")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Old checkpoints store these constants. Models now compute them, and llama.cpp's converter trips over them.
+CONSTANTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class Architecture:
     vocabulary: list[str]  # Parameters with a row for each token, the input embedding first.
     transposed: set[str]  # Weights stored as inputs x outputs.
     groups: list[Group]
+    obsolete: Collection[str] = ()  # Stored tensors that nothing reads.
 
     def to_parameters(self, group: Group, read: Read) -> dict[str, torch.Tensor]:
         return {group.parameters[0]: read(next(iter(group.patterns)))}
@@ -91,7 +95,7 @@ class BuiltArchitecture(Architecture):
         transforms = get_model_conversion_mapping(model)
         self._renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
-        state, groups = model.state_dict(), dict[str, Group]()
+        state, groups, obsolete = model.state_dict(), dict[str, Group](), set()
         for stored in sorted(specs, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
                 stored, self._renamings, converters, model.base_model_prefix, state
@@ -101,6 +105,9 @@ class BuiltArchitecture(Architecture):
             if name in self.shapes:
                 converter = next((entry for entry in converters if pattern in entry.source_patterns), None)
                 groups.setdefault(name, Group([name], converter=converter)).patterns[stored] = pattern
+            elif name not in state and CONSTANTS.search(stored):
+                obsolete.add(stored)
+        self.obsolete = obsolete
         self.groups = [groups[name] for name in self.shapes if name in groups]
         if not getattr(model.config, "quantization_config", None):
             for group in self.groups:  # one stored tensor may be split into several parameters

@@ -126,7 +126,7 @@ class _Layout:
         # Buffers, and parts that training never loads, such as a vision tower.
         grouped = {stored for group in base.groups for stored in group.patterns}
         for stored in base.tensors if follow_base else []:
-            if stored not in grouped:
+            if stored not in grouped and stored not in base.architecture.obsolete:
                 self.specs[stored], self.producers[stored] = base.tensors[stored], partial(base.tensors.read, stored)
 
     def _add_group(self, group: Group) -> bool:

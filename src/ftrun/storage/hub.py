@@ -80,7 +80,7 @@ class HubStore:
         """One commit, so the repository holds the old model or the new. The client skips what the Hub has."""
         present = self.sizes()
         stale = (written_by_ftrun(self).keys() & present.keys()) - {MANIFEST, *manifest["files"]}
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name) for name in sorted(stale)),
             *(CommitOperationAdd(name, folder / name) for name in manifest["files"]),
             CommitOperationAdd(MANIFEST, encode(manifest)),
