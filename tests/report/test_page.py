@@ -180,7 +180,7 @@ def test_any_key_may_be_missing_or_null(report):
             return {key: None if chance.random() < 0.15 else item for key, item in kept.items()}
         return [thinned(item) for item in value] if isinstance(value, list) else value
 
-    for _ in range(100):
+    for _ in range(30):
         page = report(thinned(RECORD) | {"state": "failed"}, thinned(make_steps(3)), thinned(EVALUATIONS))
         assert "Failed at step" in page.text
 

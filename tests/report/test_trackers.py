@@ -39,7 +39,7 @@ def wandb_records(path):
         _, length, kind = struct.unpack_from("<IHB", content, position)
         pending += content[position + 7 : position + 7 + length]
         position += 7 + length
-        if kind in (1, 4):
+        if kind in (1, 4) and position <= len(content):
             found.append(Record.FromString(pending))
             pending = b""
     return found
@@ -142,7 +142,7 @@ def test_wandb_continues_one_run_and_gets_each_step_once(tracked):
         (line["step"], line["loss"]) for line in tracked.first_steps + tracked.steps[4:]
     ]
     held_out = [row["train/global_step"] for row in rows if "eval/loss" in row]
-    assert held_out == sorted(held_out) and set(held_out) == {0, 2, 4, 6}
+    assert held_out == [0, 2, 4, 6]
     assert "W&B has the steps up to 4" in tracked.results[1].output
 
 
@@ -180,7 +180,7 @@ def test_the_output_verifies_and_has_its_report(tracked):
 
 
 FAILURES = """
-import os, sys
+import os, pathlib, sys
 from types import SimpleNamespace
 from ftrun.errors import UserError
 from ftrun.settings import Settings
@@ -196,7 +196,10 @@ try:
 except UserError as problem:
     print(problem)
 
-for run_id, steps in (("replaced", [1, 2, 3]), ("failing", [1])):
+for run_id, steps in (("killed", range(1, 601)), ("killed", range(101, 701)), ("failing", [1])):
+    if steps[0] == 101:  # a kill loses what W&B had not written, and may cut a record short
+        [path] = pathlib.Path(sys.argv[1]).rglob("run-killed.wandb")
+        os.truncate(path, path.stat().st_size * 2 // 3)
     try:
         with tracking(settings, run_id, Group()) as callbacks:
             for step in steps:
@@ -210,7 +213,7 @@ for run_id, steps in (("replaced", [1, 2, 3]), ("failing", [1])):
 """
 
 
-def test_a_bad_project_name_a_replaced_run_and_a_failure(tmp_path):
+def test_a_bad_project_name_a_kill_a_replaced_run_and_a_failure(tmp_path):
     """In a process of its own, as W&B keeps its state in the environment."""
     output = tmp_path / "output"
     result = run([sys.executable, "-c", FAILURES, output], env=OFFLINE | {"HOME": str(tmp_path)})
@@ -218,6 +221,11 @@ def test_a_bad_project_name_a_replaced_run_and_a_failure(tmp_path):
     assert "the error came through" in result.stdout
     assert len(list(output.rglob("*tfevents*"))) == 1
     assert curve(tensorboard_events(output / "run" / "tensorboard"), "train/loss") == {"steps": [1], "values": [1]}
+    before, after = (
+        [as_dict(row.item)["train/global_step"] for row in of_kind(wandb_records(path), "history")]
+        for path in sorted(output.glob("run/wandb/*/run-killed.wandb"))
+    )
+    assert 100 < len(before) < 600 and before + after == list(range(1, 701))
     found = wandb_records(next(output.glob("run/wandb/*/run-failing.wandb")))
     assert len(of_kind(found, "history")) == 1 and [ending.exit_code for ending in of_kind(found, "exit")] == [1]
     assert of_kind(found, "run")[0].project == "ftrun"

@@ -49,7 +49,7 @@ def write_report(run_folder: Path) -> None:
 
 @cache
 def template() -> Template:
-    environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, trim_blocks=True)
+    environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True)
     environment.filters |= {"shown": shown, "short": short, "size": size}
     return environment.get_template("page.html.jinja")
 

@@ -1,6 +1,7 @@
 """Figures as coordinates for the page to draw, in percent of the plot from its top left corner."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,7 @@ def short(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if 10 * size <= abs(value) < 1e9:
             return f"{value / size:.4g}{suffix}"
-    return f"{value:.2g}".replace("e-0", "e-") if 0 < abs(value) < 0.001 else f"{value:.5g}"
+    return re.sub(r"\.?0*e-0?", "e-", f"{value:.3e}") if 0 < abs(value) < 0.001 else f"{value:.5g}"
 
 
 def round_values(low: float, high: float, least_gap: float = 0) -> list[float]:

@@ -14,6 +14,9 @@ from ftrun import console
 from ftrun.errors import UserError
 from ftrun.settings import Settings
 from ftrun.training.group import Group
+from ftrun.training.wandb_log import last_row
+
+STEP = "train/global_step"
 
 # As variables, because W&B acts on several before it looks at the arguments of `init`.
 WANDB_SWITCHES = {
@@ -36,7 +39,7 @@ WANDB_SWITCHES = {
 WANDB_DEFAULTS = {
     "WANDB_PROJECT": "ftrun",
     "WANDB_FINISH_TIMEOUT": "60",  # or a server that is down holds up the export for ever
-    "WANDB__TRANSACTION_LOG_FLUSH_INTERVAL": "1",  # the seconds of steps that a kill can lose
+    "WANDB__TRANSACTION_LOG_FLUSH_INTERVAL": "1",  # steps that a kill loses from before the checkpoint stay lost
 }
 
 
@@ -86,29 +89,28 @@ def open_tensorboard(settings: Settings, run_id: str) -> Iterator[TensorBoard]:
 class Wandb(WandbCallback):
     """W&B cannot take a step back, so the steps that a resumed run repeats are not sent again."""
 
-    def __init__(self, run: Any, last_step_file: Path) -> None:
+    def __init__(self, run: Any, folder: Path) -> None:
         super().__init__()
-        self.last_step_file = last_step_file
-        if not run.offline:
-            self.last_step = int(run.summary.get("train/global_step") or 0)
+        if run.offline:
+            rows = [last_row(path) for path in folder.glob(f"offline-run-*/run-{run.id}.wandb")]
         else:
-            self.last_step = int(last_step_file.read_text() or 0) if last_step_file.exists() else 0
+            rows = [{STEP: run.summary.get(STEP) or 0}]
+        # A step's evaluation follows its loss, and a kill may have come between them.
+        self.reached = max([(0, False), *((row.get(STEP, 0), "eval/loss" in row) for row in rows)])
         self.told = False
-        run.define_metric("train/global_step")
-        run.define_metric("*", step_metric="train/global_step")
+        run.define_metric(STEP)
+        run.define_metric("*", step_metric=STEP)
 
     def setup(self, *_: Any, **__: Any) -> None:
         """The run is open already, with the settings as its whole config."""
         self._initialized = True
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, float], **options: Any) -> None:
-        # A step's evaluation follows its loss, and a kill may have come between them.
-        if state.global_step > self.last_step or (state.global_step == self.last_step and "eval_loss" in logs):
+        if (state.global_step, "eval_loss" in logs) > self.reached:
             super().on_log(args, state, control, logs=logs, **options)
-            self.last_step_file.write_text(str(state.global_step))
         elif not self.told:
             self.told = True
-            console.say(f"W&B has the steps up to {self.last_step} from an earlier start, and keeps those values.")
+            console.say(f"W&B has the steps up to {self.reached[0]} from an earlier start, and keeps those values.")
 
 
 @contextmanager
@@ -124,8 +126,6 @@ def open_wandb(settings: Settings, run_id: str) -> Iterator[Wandb]:
 
     try:
         run = wandb.init(
-            id=run_id,
-            dir=folder.parent,
             project=settings.wandb_project,
             entity=settings.wandb_entity,
             name=settings.run_name,
@@ -146,7 +146,7 @@ def open_wandb(settings: Settings, run_id: str) -> Iterator[Wandb]:
     try:
         where = f"is offline, and writes to {folder}" if run.offline else f"run: {run.url or 'none, as it is disabled'}"
         console.say(f"W&B {where}")
-        yield Wandb(run, folder / f"last-step-{run_id}")
+        yield Wandb(run, folder)
         exit_code = 0
     finally:
         run.finish(exit_code=exit_code)
