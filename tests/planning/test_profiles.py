@@ -47,6 +47,7 @@ def test_own_files(own, text, name):
     [
         ("distributed_type: FSDP", "fsdp_version: 2"),
         ("distributed_type: FSDP\nfsdp_config: yes", "keys and values"),
+        (FSDP + "  fsdp_offload_params: true", "zero3_offload"),
         (FSDP + "  fsdp_activation_checkpointing: true", "GRADIENT_CHECKPOINTING"),
         (FSDP + "parallelism_config:\n  parallelism_config_tp_size: 2", "parallelism_config"),
         (ZERO + "  zero_stage: 2", "stage 2"),
@@ -88,8 +89,5 @@ def test_fsdp_options_change_the_estimate(own, configs):
         settings = Settings(model_dir=configs["70b"], method="lora", profile=own(FSDP + option))
         return make_plan(settings, parse_hardware("8xH100-80GB"))
 
-    usual, offloaded = planned(""), planned("  fsdp_offload_params: true")
-    assert offloaded.memory["weights"] == 0
-    assert offloaded.host_bytes_per_node > 8 * usual.memory["weights"] > usual.host_bytes_per_node
-    assert usual.fits
+    assert planned("").fits
     assert not planned("  fsdp_reshard_after_forward: false").fits

@@ -10,12 +10,13 @@ from ftrun.planning.hardware import GIB
 from ftrun.planning.model_shape import Block, ModelShape
 from ftrun.planning.placement import SHARDED
 from ftrun.planning.plan import Precision
-from ftrun.planning.profiles import fsdp_options
+from ftrun.planning.profiles import reshards
 from ftrun.settings import Settings
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 QUANT_BLOCK = 64
-ZERO_SUB_GROUP = 10**8  # parameters that DeepSpeed updates at once
+# As in ds_configs: how many parameters DeepSpeed updates at once, and how many it gathers ahead of their use.
+ZERO_SUB_GROUP, ZERO_LIVE_PARAMETERS = 10**8, 10**9
 # Allowances, not measurements: CUDA's context and workspaces, NCCL's buffers, and Python with the libraries.
 CUDA_CONTEXT_BYTES = NCCL_BYTES = 3 * GIB // 4
 PROCESS_BYTES = {"cpu": GIB, "cuda": 3 * GIB}
@@ -45,9 +46,8 @@ class Estimate:
         self.shape, self.settings, self.layout = shape, settings, layout
         self.full, self.on_cpu = not settings.uses_adapter, layout.device == "cpu"
         self.fsdp, self.zero = layout.profile == "fsdp", layout.profile.startswith("zero3")
-        own = fsdp_options(settings)
-        self.offloaded = not self.on_cpu and (layout.profile == "zero3_offload" or own.offload)
-        self.whole_weights = layout.keep_gathered or not own.reshard
+        self.offloaded = not self.on_cpu and layout.profile == "zero3_offload"
+        self.whole_weights = layout.keep_gathered or not reshards(settings)
         self.shards = layout.ranks // (layout.nodes if settings.hsdp else 1) if layout.profile in SHARDED else 1
         self.tokens = max(layout.budget, layout.longest)
         self.compute = 4 if layout.precision == "fp32" else 2
@@ -76,7 +76,9 @@ class Estimate:
         blocks, own = self.shape.blocks, 4 * self.trainable / self.shards
         weights = sum(map(self.gathered_bytes if self.zero else self.frozen_bytes, blocks)) / self.shards + own
         constants = sum(map(self.packed_in, blocks)) / QUANT_BLOCK * (1 + 4 / 256 if self.settings.double_quant else 4)
-        return {"weights": weights + constants, "gradients": own, "optimizer": self.moments * own}
+        # With offloading, DeepSpeed adds gradients up in one buffer and hands them to the optimizer in another.
+        gradients = own * (2 if self.layout.profile == "zero3_offload" else 1)
+        return {"weights": weights + constants, "gradients": gradients, "optimizer": self.moments * own}
 
     def kept_by(self, block: Block) -> float:
         """What a layer's forward pass keeps for its backward pass."""
@@ -109,14 +111,17 @@ class Estimate:
         return 0 if self.settings.fast_paths else self.compute * length
 
     def loss(self) -> float:
-        shape, logits = self.shape, self.tokens * self.shape.vocabulary
-        head = shape.vocabulary * shape.hidden
+        shape, settings = self.shape, self.settings
+        logits, head = self.tokens * shape.vocabulary, shape.vocabulary * shape.hidden
         ends = self.tokens * shape.hidden * (4 + self.stream * (1 + self.full) + 4 + self.compute)
-        if not self.settings.fast_paths or self.settings.router_loss:
+        if not settings.fast_paths or settings.router_loss:
             return ends + logits * 4 * (3 + shape.capped_logits) + 2 * head * self.casts
         chunk = min(logits, LOGITS_IN_A_CHUNK[self.layout.device])
         each = (4 if self.compute == 4 else 8) + 4 * shape.capped_logits
-        return ends + chunk * each + self.full * head * (4 + 2 * (self.compute == 2) + 2 * self.casts)
+        # To train a few tokens' rows, PEFT makes a copy of the head, which then gets a whole gradient.
+        new_tokens = not self.full and any((settings.add_tokens, settings.pad_token, settings.chat_template))
+        gradient = (4 + 2 * (self.compute == 2)) * (self.full or new_tokens)
+        return ends + chunk * each + head * (gradient + 2 * self.casts + self.compute * new_tokens)
 
     def moments_of_a_step(self) -> list[Sizes]:
         """What is held besides the state at each moment that may be the peak."""
@@ -130,24 +135,30 @@ class Estimate:
         working += matrix * (4 + 2 * self.casts if self.full else self.compute * self.settings.quantized)
         head = self.full * shape.vocabulary * shape.hidden * self.stream
 
-        root, layer = self.gathered_bytes(shape.root), max(map(self.gathered_bytes, shape.layers), default=0)
-        trained, root_trained = max(map(self.trained_in, shape.layers), default=0), self.trained_in(shape.root)
-        at_loss = in_layer = at_end = 0.0
-        if self.fsdp:
-            whole = sum(map(self.gathered_bytes, shape.blocks)) if self.whole_weights else root + layer
-            unreduced = 4 * self.trainable * self.layout.keep_gathered
-            at_loss = whole + unreduced
-            in_layer = at_loss + layer + trained * (4 + self.compute)
-            at_end = root_trained * (4 + 4 / self.shards) + max(root, unreduced) + 4 * trained
-        elif self.zero:
-            at_loss = root / (2 - shape.tied)
-            in_layer = 2 * layer + trained * (4 + self.compute)
-            at_end = at_loss + 8 * head / self.stream
+        at_loss, in_layer, at_end = self.buffers()
         return [
             {"activations": held, "loss": self.loss(), "buffers": at_loss},
             {"activations": held + working, "loss": head * (shape.tied or self.fsdp), "buffers": in_layer},
             {"loss": head * (1 + shape.tied), "buffers": at_end},
         ]
+
+    def buffers(self) -> tuple[float, float, float]:
+        """Gathered weights and unreduced gradients: at the loss, in a layer's backward pass, and at a step's end."""
+        shape, gradients = self.shape, 4 * self.trainable
+        root, layer = self.gathered_bytes(shape.root), max(map(self.gathered_bytes, shape.layers), default=0)
+        in_root, in_layer = self.trained_in(shape.root), max(map(self.trained_in, shape.layers), default=0)
+        if self.zero:
+            updated = min(gradients / self.shards, 4 * ZERO_SUB_GROUP) * (not self.offloaded)
+            ahead = min(sum(map(self.gathered_bytes, shape.blocks)), self.compute * ZERO_LIVE_PARAMETERS + root / 2)
+            return ahead, ahead + self.compute * in_layer, max(updated, root + 4 * in_root)
+        if self.fsdp:
+            # The layer at work and the next one are gathered, while the one before is still being reduced.
+            weights = sum(map(self.gathered_bytes, shape.blocks)) if self.whole_weights else root + 2 * layer
+            unreduced = gradients * self.layout.keep_gathered
+            reducing = in_layer * (self.compute + (4 if unreduced else 8))
+            return weights + unreduced, weights + unreduced + reducing, root + 4 * in_root * (1 + 1 / self.shards)
+        # Until a step's last micro-batch, gradients pile up outside DDP's buckets.
+        return (gradients * (self.layout.profile == "ddp"),) * 3
 
     def loading(self) -> float:
         """The peak while loading: the weights so far, and one whole block before it is quantised or sharded."""

@@ -177,7 +177,7 @@ def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
         params=count_params(parts[0][1]),
         linears=linears,
         expert_params=sum(weight.numel() for weight in fused),
-        inner_width=inner + fused_width + chosen * hidden * bool(fused),
+        inner_width=inner + fused_width + 2 * chosen * hidden * bool(fused),
         trained_width=sum(width for width, kind in normed if kind != "LayerNorm")
         + (fused_width / 3 + chosen * hidden) * bool(fused),
         fp32_width=sum(width for width, _ in normed) + KEPT_BY_A_SCAN * states,

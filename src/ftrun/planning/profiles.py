@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -21,13 +21,6 @@ PLAIN_TYPES = {"NO": "single", "MULTI_GPU": "ddp", "MULTI_CPU": "ddp"}
 PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
 
-class FsdpOptions(NamedTuple):
-    """What a user's FSDP file may change about memory."""
-
-    offload: bool = False
-    reshard: bool = True
-
-
 def read_profile(path: str | Path) -> str:
     """The named profile that an Accelerate YAML file amounts to."""
     config = read_mapping(Path(path))
@@ -40,6 +33,8 @@ def read_profile(path: str | Path) -> str:
         fsdp = section(config, "fsdp_config", path)
         if str(fsdp.get("fsdp_version")) != "2":
             raise refusal(path, "asks for FSDP 1, which is Accelerate's default", "Set fsdp_version: 2 in fsdp_config")
+        if word(fsdp.get("fsdp_offload_params")) == "true":
+            raise refusal(path, "asks FSDP to offload", "Remove fsdp_offload_params, or use --profile zero3_offload")
         if word(fsdp.get("fsdp_activation_checkpointing")) == "true":
             raise refusal(path, "sets fsdp_activation_checkpointing", "Remove it, and set GRADIENT_CHECKPOINTING")
         return "fsdp"
@@ -91,13 +86,11 @@ def named_profile(settings: Settings) -> str | None:
     return read_profile(settings.profile) if settings.profile and settings.profile not in PROFILES else settings.profile
 
 
-def fsdp_options(settings: Settings) -> FsdpOptions:
+def reshards(settings: Settings) -> bool:
+    """False when a user's FSDP file keeps whole weights from the forward pass to the backward."""
     if not settings.profile or settings.profile in PROFILES or read_profile(settings.profile) != "fsdp":
-        return FsdpOptions()
-    fsdp = read_mapping(Path(settings.profile))["fsdp_config"]
-    return FsdpOptions(
-        word(fsdp.get("fsdp_offload_params")) == "true", fsdp.get("fsdp_reshard_after_forward") is not False
-    )
+        return True
+    return read_mapping(Path(settings.profile))["fsdp_config"].get("fsdp_reshard_after_forward") is not False
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
