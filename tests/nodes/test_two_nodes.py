@@ -1,5 +1,6 @@
 """Two nodes on loopback with no scheduler. Each has a working folder and a cache of its own."""
 
+import multiprocessing
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ from ftrun import storage
 from ftrun.launching.command import free_port
 from support import tiny
 from support.command import FTRUN, flags
-from support.runs import assert_engine, assert_same_run, faults, record_of, wait_until, workers
+from support.runs import PRELOADED, assert_engine, assert_same_run, faults, record_of, run_rank, wait_until, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.launch]
 
@@ -20,9 +21,9 @@ ROWS = tiny.make_rows(48)
 
 
 class Node:
-    def __init__(self, folder, settings, env, rows):
+    def __init__(self, folder, settings, env):
         folder.mkdir(exist_ok=True)
-        tiny.write_jsonl(folder / "rows.jsonl", rows)
+        tiny.write_jsonl(folder / "rows.jsonl", ROWS)
         self.folder = folder
         command = [*FTRUN, "train", *flags(**settings | {"dataset_dir": "rows.jsonl", "cache_dir": "cache"})]
         with (folder / "log").open("w") as log:
@@ -63,10 +64,10 @@ def port():
 def start(common, port, tmp_path):
     nodes = []
 
-    def started(index, *, env=None, rows=ROWS, placed=True, **settings):
+    def started(index, *, env=None, placed=True, **settings):
         place = {"nodes": 2, "node_rank": index, "head_address": "127.0.0.1", "head_port": port} if placed else {}
         settings = {"output_dir": "out"} | common | place | settings
-        nodes.append(Node(tmp_path / f"node-{index}", settings, env or {}, rows))
+        nodes.append(Node(tmp_path / f"node-{index}", settings, env or {}))
         return nodes[-1]
 
     yield started
@@ -124,17 +125,37 @@ def test_zero3_restarts_on_both_nodes_after_one_loses_a_rank(start, common, refe
     assert_same_run(settings["output_dir"], reference, common["model_dir"])
 
 
-def test_a_checkpoint_folder_that_is_not_shared_is_refused_before_step_one(start):
-    for node in [start(0), start(1)]:
-        assert re.search(r"is not shared.*s3://", node.ended_with(2), re.DOTALL)
-        assert not (node.folder / "out/run/metrics.jsonl").exists()
+@pytest.fixture
+def refusal(common, port, tmp_path):
+    """What two ranks say that were given different settings. They are forked, which saves their imports."""
+
+    def refused(**differences):
+        environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        first = common | {"dataset_dir": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), "output_dir": tmp_path / "a"}
+        context, log = multiprocessing.get_context("forkserver"), tmp_path / "log"
+        context.set_forkserver_preload(PRELOADED)
+        ranks = [
+            context.Process(target=run_rank, args=(rank, environment, flags(**settings), log), daemon=True)
+            for rank, settings in enumerate([first, first | differences])
+        ]
+        for rank in ranks:
+            rank.start()
+        wait_until(lambda: not any(rank.is_alive() for rank in ranks))
+        assert [rank.exitcode for rank in ranks] == [2, 2], log.read_text()
+        assert not (tmp_path / "a/run/metrics.jsonl").exists()
+        return log.read_text()
+
+    return refused
 
 
-def test_nodes_with_different_data_and_settings_are_refused(start, tmp_path):
-    shared = {"checkpoint_dir": tmp_path / "shared"}
-    for node in [start(0, **shared), start(1, rows=[*ROWS[1:], ROWS[1]], weight_decay=0.5, **shared)]:
-        differences = re.search(r"differ in (.*)", node.ended_with(2))[1]
-        assert "the training data" in differences and "weight_decay" in differences
+def test_a_checkpoint_folder_that_is_not_shared_is_refused_before_step_one(refusal, tmp_path):
+    assert re.search(r"is not shared.*s3://", refusal(output_dir=tmp_path / "b"), re.DOTALL)
+
+
+def test_ranks_with_different_data_and_settings_are_refused(refusal, tmp_path):
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [*ROWS[1:], ROWS[1]])
+    differences = re.search(r"differ in (.*)", refusal(dataset_dir=other, weight_decay=0.5))[1]
+    assert "the training data" in differences and "weight_decay" in differences
 
 
 @pytest.mark.parametrize("alone", [0, 1])

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -85,7 +87,7 @@ def test_what_sbatch_refuses_is_bad_input(inputs, capfd):
         (({"sleep": 3, "code": 1}, {}), 1, "Node 0 failed"),
         (({"sleep": 3, "code": 2}, {"code": 2}), 2, "node 0 got to its end"),
         (({"code": 75}, {"sleep": 1, "code": 1}), 1, "Node 1 failed"),
-        (({"until": "never"}, {"kill": True}), 1, "a task was killed"),
+        ((SAVES, {"kill": True, "sleep": 2}), 1, "a task was killed"),
         (({"until": "never"}, {"code": 2}), 2, "Ending the nodes that are still running"),
     ],
     ids=["long export", "failed export", "late records", "error beside a stop", "killed task", "waiting node"],
@@ -104,6 +106,14 @@ def test_requeues_end_at_the_cap():
     assert given(0, 0)["settings"]["head_port"] != given(0, 1)["settings"]["head_port"]
 
 
+def test_a_signal_that_comes_while_the_nodes_start_is_not_lost():
+    job = sbatch("--max-requeues", 0, env=nodes(SAVES, SAVES | {"deaf": 3}), options=["--time=60"])
+    job.wait_for(lambda: "left" in job.log)
+    run(["scancel", "--batch", "--signal=USR1", job.id])
+    job.assert_ends("FAILED", code=75)
+    assert job.log.count("got to its end") == 2
+
+
 def test_slurms_own_warning_comes_and_requeues():
     job = sbatch(options=["--time=5", "--signal=B:USR1@295"], env=nodes(SAVES, SAVES))
     job.assert_ends(restarts=1)
@@ -119,7 +129,9 @@ def test_a_job_that_overruns_its_limit_is_requeued():
     assert "reached its time limit" in job.log
 
 
-def test_a_pre_empted_job_saves_and_comes_back():
+@pytest.mark.parametrize("grace_time", [60, 0])
+def test_a_pre_empted_job_saves_and_comes_back(grace_time):
+    run(["scontrol", "update", "PartitionName=spare", f"GraceTime={grace_time}"])
     job = under_way(sbatch(options=["--partition=spare"], env=nodes(SAVES, SAVES)))
     run(["srun", "--nodes=2", "--gpus-per-node=2", "--cpus-per-task=8", "true"])
     job.assert_ends(restarts=1)
@@ -137,19 +149,20 @@ def test_a_cancelled_job_has_time_to_save_and_stays_cancelled(proctrack, monkeyp
         assert "was cancelled, and is not requeued" in job.log
 
 
-def test_train_in_an_allocation_takes_each_whole_node_and_passes_signals_on():
-    layout = ["--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--cpus-per-task=2"]
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=1", "--gpus=4", "--gres=gpu:2"])
+def test_train_in_an_allocation_takes_each_whole_node_and_passes_signals_on(gpus):
+    layout = ["--nodes=2", "--ntasks-per-node=2", gpus, "--cpus-per-task=2"]
     command = ["salloc", *layout, "sh", "-c", 'echo $$; exec "$@"', "sh", *FTRUN, "train"]
     Path("model").mkdir()
     command += flags(model_dir="model", dataset_dir="model")
     with subprocess.Popen(command, env=os.environ | nodes(SAVES, SAVES), stdout=subprocess.PIPE, text=True) as shell:
-        train = shell.stdout.readline().strip()
+        train = int(shell.stdout.readline())
         while shell.poll() is None and len(list(Path().glob("given-*.json"))) < 2:
-            run(["sleep", "0.2"])
-        run(["kill", "-TERM", train])
+            time.sleep(0.1)
+        os.kill(train, signal.SIGTERM)
         assert shell.stdout.read().count("got to its end") == 2
     assert shell.returncode == 75
-    assert given(1)["settings"]["num_processes"] == 4
+    assert [given(node)["settings"]["num_processes"] for node in (0, 1)] == [4, 4]
     assert given(1)["environ"]["SLURM_CPUS_ON_NODE"] == "4"
 
 

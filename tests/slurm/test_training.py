@@ -64,6 +64,12 @@ def test_two_jobs_at_once_one_submitted_and_one_from_the_template(submit, inputs
     assert "[rank 1]" in lora.log and not re.search(r"[\x1b\r]", lora.log_path.read_bytes().decode())
 
 
+def test_the_defaults_give_qlora_on_one_node(submit):
+    submit(nodes=1).assert_ends()
+    assert_engine("out", "single", 1)
+    assert storage.verify("out") == []
+
+
 def test_zero3_from_train_typed_in_an_allocation(inputs, assert_as_one_process):
     pytest.importorskip("deepspeed")
     settings = flags(**inputs, **FULL, profile="zero3", output_dir="out")

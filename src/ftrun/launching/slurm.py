@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ftrun import console
 from ftrun.errors import FtrunError
 
 TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
@@ -14,6 +15,7 @@ TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 class JobState:
     running: bool  # false once Slurm has begun to end the job
     timed_out: bool
+    pre_empted: bool
     restarts: int
     seconds_left: int | None
 
@@ -28,17 +30,21 @@ def call(command: list[str], environ: Mapping[str, str]) -> str:
         raise FtrunError(f"{command[0]} is not on PATH. Run this where Slurm's commands are installed.") from None
     if done.returncode:
         raise FtrunError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
+    if done.stderr.strip():
+        console.say(done.stderr.strip())  # a site's own notices, as of a changed partition
     return done.stdout
 
 
 def job_state(environ: Mapping[str, str]) -> JobState:
-    shown = call(["scontrol", "show", "job", environ["SLURM_JOB_ID"]], environ)
+    shown = call(["scontrol", "show", "job", environ["SLURM_JOB_ID"]], {**environ, "SLURM_TIME_FORMAT": "standard"})
     # The first line holds the job's name and the last ones its paths, either of which could look like a field.
     fields = dict(reversed(re.findall(r"(\w+)=(\S*)", shown.partition("\n")[2])))
     limit, used = seconds_in(fields["TimeLimit"]), seconds_in(fields["RunTime"])
     return JobState(
         running=fields["JobState"] == "RUNNING",
         timed_out=fields["JobState"] == "TIMEOUT" or fields["Reason"] == "TimeLimit",
+        # The two differ for a job that its user cancelled during the grace time.
+        pre_empted=fields.get("PreemptTime") == fields["EndTime"],
         restarts=int(fields["Restarts"]),
         seconds_left=None if limit is None else limit - (used or 0),
     )

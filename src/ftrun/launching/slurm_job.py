@@ -35,16 +35,18 @@ class BatchJob:
         code = step.run(on_sigterm=self.settle_if_ending)
         if code == STOPPED:
             self.settle(self.state())
-        else:
-            console.say(f"Job {self.id} failed with exit code {code}, and is not requeued." if code else "Finished.")
+        elif not code:
+            console.say("Finished.")
+        elif not self.settled:
+            console.say(f"Job {self.id} failed with exit code {code}, and is not requeued.")
         return code
 
     def for_this_start(self, settings: Settings) -> Settings:
         """What was asked for once is done once: above all, the job must not overwrite its own work."""
         if not self.restarts:
             return settings
-        starts = (records.read_record(settings.local_output) or {}).get("starts", [])
-        own_output = any(start.get("slurm_job") == self.id for start in starts)
+        record = records.read_record(settings.output_dir) if settings.overwrite else None
+        own_output = any(start.get("slurm_job") == self.id for start in (record or {}).get("starts", []))
         return settings.model_copy(update={"rebuild_cache": False, "overwrite": settings.overwrite and not own_output})
 
     def settle_if_ending(self) -> None:
@@ -63,15 +65,15 @@ class BatchJob:
         again = "Submit it again to go on from its last checkpoint."
         if state.restarts > self.restarts:
             console.say(f"Slurm has requeued job {self.id}. It will go on from its last checkpoint.")
-        elif not (state.running or state.timed_out):
+        elif not (state.running or state.timed_out or state.pre_empted):
             console.say(f"Job {self.id} was cancelled, and is not requeued. {again}")
         elif self.restarts >= self.max_requeues:
             console.say(f"Job {self.id} is not requeued: it has reached --max-requeues {self.max_requeues}. {again}")
         else:
-            why = "reached its time limit" if state.timed_out else "stopped"
+            why = "stopped" if state.running else "was pre-empted" if state.pre_empted else "reached its time limit"
             console.say(f"Job {self.id} {why} before the end. Requeue {self.restarts + 1} of {self.max_requeues}.")
             # A plain requeue would also revive a job that was cancelled a moment ago.
-            only_if_running = [] if state.timed_out else ["Incomplete"]
+            only_if_running = ["Incomplete"] if state.running else []
             try:
                 slurm.call(["scontrol", "requeue", *only_if_running, self.id], self.environ)
             except FtrunError as problem:

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ftrun import cli, console
@@ -24,13 +25,13 @@ from ftrun.settings import Settings
 from ftrun.settings_sources import as_flags, without_settings
 
 STOPPED = Stopped.exit_code
-LAST_WORDS = "this node's exit code is"
-LAST_LINE = re.compile(rf"\s*(\d+): {LAST_WORDS} (\d+)\s*".encode())
+FIRST_WORDS, LAST_WORDS = "this node takes signals now", "this node's exit code is"
+TASK_LINE = re.compile(rf"\s*(\d+): (?:{FIRST_WORDS}|{LAST_WORDS} (\d+))\s*".encode())
 # Once one node has failed or stopped, the others have at most their records left to write.
 STRAGGLER_SECONDS = 30.0
-POLL_SECONDS, REMINDER_SECONDS, REQUEUE_SECONDS = 0.2, 5.0, 60
+POLL_SECONDS, REQUEUE_SECONDS = 0.2, 60
 # An allocation's layout of tasks, which would confine a node's one task to a share of its CPUs and GPUs.
-NOT_INHERITED = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS\w*|NPROCS|(CPU|GPU|TRES)_BIND\w*|PTY_\w+|DISTRIBUTION)")
+NOT_INHERITED = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS\w*|NPROCS|GPUS|\w+_BIND\w*|PTY_\w+|DISTRIBUTION)")
 
 
 class Step:
@@ -38,7 +39,9 @@ class Step:
         self.settings, self.environ = settings, environ
         self.nodes = cluster.nodes_to_use(settings, environ)
         self.codes: dict[int, int] = {}  # by node, in the order in which they ended
+        self.listening: set[int] = set()
         self.signals: list[int] = []
+        self.cut_short = False
 
     def run(self, on_sigterm: Callable[[], None] = lambda: None) -> int:
         if not shutil.which("srun"):
@@ -70,9 +73,17 @@ class Step:
     def command(self) -> list[str]:
         settings = self.settings.model_copy(update={"nodes": self.nodes, "time_budget": self.time_budget()})
         layout = [f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
+        if gpus := self.gpus_a_node():
+            layout.append(f"--gpus-per-node={gpus}")
         # A task that can still print its code exits 0, so a bad exit is one that was killed or could not start.
-        conduct = ["--kill-on-bad-exit=1", "--wait=0", "--overlap", "--export=ALL", "--label", "--job-name=ftrun"]
+        conduct = ["--kill-on-bad-exit=1", "--wait=0", "--overlap", "--export=ALL", "--label"]
         return ["srun", *layout, *conduct, sys.executable, "-m", __name__, *as_flags(settings)]
+
+    def gpus_a_node(self) -> int:
+        """0 unless they were asked for by task or in all. A step inherits those rules, and would get too few."""
+        in_all, a_task = (self.environ.get(f"SLURM_{name}", "0").split(":")[-1] for name in ("GPUS", "GPUS_PER_TASK"))
+        total = int(in_all) or int(a_task) * cluster.number(self.environ, "SLURM_NTASKS")
+        return total // cluster.number(self.environ, "SLURM_JOB_NUM_NODES")
 
     def time_budget(self) -> float | None:
         """Slurm's warning comes at a time guessed beforehand. A budget goes by measured steps and saves."""
@@ -88,13 +99,16 @@ class Step:
 
     def relay(self, lines: Iterable[bytes]) -> None:
         for line in lines:
-            if match := LAST_LINE.fullmatch(line):
+            if not (match := TASK_LINE.fullmatch(line)):
+                with suppress(OSError):  # a log that cannot be written must not block the nodes
+                    os.write(1, line)
+            elif match[2]:
                 self.codes[int(match[1])] = int(match[2])
             else:
-                print(line.decode(errors="replace"), end="", flush=True)
+                self.listening.add(int(match[1]))
 
     def watch(self, srun: subprocess.Popen[bytes], on_sigterm: Callable[[], None]) -> None:
-        seen, next_reminder, deadline = 0, 0.0, None
+        seen, asked, deadline = 0, False, None
         while srun.poll() is None:
             now = time.monotonic()
             for number in self.signals[seen:]:
@@ -102,14 +116,14 @@ class Step:
                 console.say(f"{signal.Signals(number).name}: asking every node to save and stop.")
                 if number == signal.SIGTERM:
                     on_sigterm()
-            # Again and again, as a task that is still starting misses it.
-            if seen and now >= next_reminder:
+            if seen and not asked and len(self.listening) == self.nodes:
+                asked = True
                 srun.send_signal(signal.SIGUSR1)
-                next_reminder = now + REMINDER_SECONDS
             if any(self.codes.copy().values()):
                 deadline = deadline or now + STRAGGLER_SECONDS
             if (deadline and now > deadline) or self.signals.count(signal.SIGINT) > 1:
                 console.say("Ending the nodes that are still running.")
+                self.cut_short = True
                 srun.terminate()
                 srun.wait()
             time.sleep(POLL_SECONDS)
@@ -121,7 +135,9 @@ class Step:
                 return code
         if len(self.codes) == self.nodes and not any(self.codes.values()):
             return 0
-        if self.signals or STOPPED in self.codes.values():
+        # When a task is killed, srun sends the others SIGTERM: their stop is then no reason to try again.
+        # Only a task that was still starting dies of a request to stop.
+        if self.signals or self.cut_short or srun_code in (0, 128 + signal.SIGTERM, 128 + signal.SIGUSR1):
             return STOPPED
         console.error(
             f"srun ended with exit code {srun_code} before every node had finished: a task was killed, as for "
@@ -140,12 +156,20 @@ def handled_signals() -> list[signal.Signals]:
 
 
 def run_task(arguments: list[str]) -> None:
-    # `ftrun train` listens only while it has something to stop, and a signal must not kill it outside that time.
+    def put_off(number: int, _frame: Any) -> None:
+        """Until `ftrun train` listens, which it does only while it has something to stop."""
+        timer = threading.Timer(POLL_SECONDS, os.kill, [os.getpid(), number])
+        timer.daemon = True
+        timer.start()
+
     for number in handled_signals():
-        signal.signal(number, lambda _number, _frame: None)
+        signal.signal(number, put_off)
+    print(FIRST_WORDS, flush=True)
     # Every node would say the same about the data and the plan. Errors are never muted.
     console.configure(muted=cluster.number(os.environ, "SLURM_NODEID") > 0)
     code = cli.main(["train", *arguments])
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     print(LAST_WORDS, code, flush=True)
 
 

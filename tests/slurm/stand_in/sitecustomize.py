@@ -1,6 +1,6 @@
 """Puts a few lines in the place of each node's training, so that Slurm's side can be tried in seconds.
 
-TEST_NODES holds a JSON list with an entry for each node: `until` (a signal, or never), `sleep`, `kill`, `code`.
+TEST_NODES holds a JSON list with an entry for each node: `deaf`, `until` (signal or never), `sleep`, `kill`, `code`.
 A job's later starts finish at once, unless `always` is set. Each node leaves what it was given in the working folder.
 """
 
@@ -18,6 +18,7 @@ def pretend(arguments):
 
     node, start = int(os.environ["SLURM_NODEID"]), int(os.environ.get("SLURM_RESTART_COUNT", 0))
     part, signals = json.loads(os.environ["TEST_NODES"])[node], []
+    time.sleep(part.get("deaf", 0))
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
     settings = with_cluster(settings_from(arguments), os.environ)
