@@ -34,7 +34,7 @@ wheel-check: setup
 	tests/install/check.sh wheel
 
 interop: setup
-	tests/interop/run.sh
+	$(BIN)/python tests/interop/check.py
 
 bench: setup
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -7,6 +7,8 @@ import pytest
 from ftrun.settings_sources import without_settings
 from support import tiny
 
+# Before any test module imports torch. Tests run side by side, and idle threads spin on cores that others need.
+os.environ["OMP_NUM_THREADS"] = "1"
 pytest_plugins = ["support.s3_server"]
 
 
@@ -25,7 +27,6 @@ def private_environment(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 

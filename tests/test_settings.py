@@ -30,6 +30,11 @@ BROKER = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    monkeypatch.delenv("FTRUN_CACHE_DIR")
+
+
 def values_of(settings):
     return [getattr(settings, name.lower()) for name in BROKER]
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ftrun import console
 from ftrun.errors import UserError
 from ftrun.files import read_json
 from ftrun.settings import Settings, is_s3
@@ -35,7 +36,10 @@ def fetch(location: str, cache_folder: Path, *, weights: bool = True) -> Path:
         raise UserError(f"{location} is a file. Give the folder that holds the model.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not console.on_terminal():
+        disable_progress_bars()
     try:
         folder = Path(snapshot_download(location, ignore_patterns=[*skipped, "*.bin"]))
         if weights and not any(folder.glob("*.safetensors")):

@@ -22,6 +22,7 @@ def test_recomputing_a_layer_changes_nothing(job, tmp_path, method, profile, ran
     workers(ranks, **settings, profile=profile, recompute_layers=1, output_dir=tmp_path)
     assert_engine(tmp_path, profile, ranks)
     assert_matches(tmp_path, plain_loop(settings))
+    assert record_of(tmp_path)["paths"]["flat"]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,11 @@ def test_an_end_of_turn_token_that_the_base_never_learned_is_trained(job, tmp_pa
 
 def test_training_starts_from_a_given_adapter(job, tmp_path):
     settings = job | {"method": "lora", "global_batch_size": 17, "lora_rank": 4, "lora_targets": "q_proj,up_proj"}
-    workers(**settings, eval_dataset=job["dataset_dir"], output_dir=tmp_path / "first")
+    workers(
+        **settings,
+        eval_dataset=tiny.write_jsonl(tmp_path / "same.jsonl", tiny.make_rows(17)),
+        output_dir=tmp_path / "first",
+    )
     del settings["lora_rank"], settings["lora_targets"]
     workers(2, **settings, profile="fsdp", init_adapter=tmp_path / "first/adapter", output_dir=tmp_path / "next")
     reached = metrics_of(tmp_path / "first", "evaluations")[-1]["loss"]

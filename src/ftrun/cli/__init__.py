@@ -17,10 +17,7 @@ def build_parser() -> Parser:
     shtab.add_argument_to(parser, "--completion", help="print a completion script for this shell")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        try:
-            module = import_module(f"ftrun.cli.{name}")
-        except ModuleNotFoundError:
-            continue
+        module = import_module(f"ftrun.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

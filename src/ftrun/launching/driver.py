@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,8 @@ class StopRequests:
             if not self.launched:
                 raise Stopped(f"Stopped by {self.reason}, with nothing lost. Run the same command again.")
             hint = " Ctrl-C again quits at once." if self.interrupted else ""
-            os.write(2, f"\n{self.reason}: stopping after this step, with a checkpoint.{hint}\n".encode())
+            with suppress(OSError, RuntimeError):  # the terminal is gone, or was being written to
+                console.say(f"{self.reason}: stopping after this step, with a checkpoint.{hint}")
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -125,6 +126,10 @@ def launch(
         supervisor = Supervisor(settings=settings, plan=plan, control=control, stop_reason=lambda: requests.reason)
         try:
             return supervisor.run(command, threads_per_rank(plan, hardware.cores))
+        except KeyboardInterrupt:
+            if not settings.node_rank:
+                records.record_failure(settings.local_output, "quit by a second Ctrl-C.")
+            raise
         finally:
             console.show_cursor()
 

@@ -104,7 +104,8 @@ class Rank:
             if self._store is not None and self._store.check([FAILURE_KEY]):
                 return Failure(**json.loads(self._store.get(FAILURE_KEY)))
         except RuntimeError:
-            return Failure("peer_lost", f"rank {self.index} lost its connection to node 0.")
+            if not self.stop_reason():  # a launcher that was signalled too may go, and take the store with it
+                return Failure("peer_lost", f"rank {self.index} lost its connection to node 0.")
         return None
 
     def report(self, **changes: Any) -> None:

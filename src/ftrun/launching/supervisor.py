@@ -84,7 +84,8 @@ class Supervisor:
         while True:
             # Looked at before the statuses, so that a rank's last word is never taken for silence.
             gone = {rank for rank, process in ranks.items() if not is_alive(process)}
-            launcher_gone = launcher.poll() is not None
+            # torchrun gives up at its third signal. Ranks that are saving do not need it.
+            launcher_gone = launcher.poll() is not None and not (self.stop_reason() and len(ranks) == expected)
             statuses = self.control.statuses()
             for status in statuses:
                 if status.rank not in ranks:

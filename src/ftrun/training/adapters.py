@@ -60,22 +60,28 @@ def new_config(model: Any, settings: Settings) -> LoraConfig:
                 f"--lora-targets: {type(model).__name__} has no module {target}.{nearest(target, known)}\n"
                 f"Its linear layers are {', '.join(known)}."
             )
-    modules: list[str] | str = list(targets)
-    if not targets:
-        chosen = {name for name in linear_layers(model) if not EXPERTS_AND_ROUTERS.search(name)}
-        modules = sorted({name.rpartition(".")[2] for name in chosen})
-        # Short names suit servers best, but PEFT would carry them over to other towers and to fused experts.
-        if chosen != {name for name in names if name.rpartition(".")[2] in modules} or any(
-            name.endswith(".experts") for name in names
-        ):
-            modules = "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in chosen}))
     alpha = settings.lora_alpha
     return LoraConfig(
         r=settings.lora_rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
-        target_modules=modules,
+        target_modules=list(targets) or default_targets(model),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+
+
+def default_targets(model: Any) -> list[str]:
+    """The shortest names that reach just the wanted layers, since short ones suit servers best."""
+    names = [name for name, _ in model.named_modules()]
+    chosen = {name for name in linear_layers(model) if not EXPERTS_AND_ROUTERS.search(name)}
+    last_parts = {name.rpartition(".")[2] for name in chosen}
+    within_layer = {re.split(r"\.\d+\.", name)[-1] for name in chosen}
+    # PEFT would carry a bare gate_proj over to the fused experts.
+    has_experts = any(name.endswith(".experts") for name in names)
+    for targets in [within_layer] if has_experts else [last_parts, within_layer]:
+        suffixes = tuple(f".{target}" for target in targets)
+        if chosen == {name for name in names if f".{name}".endswith(suffixes)}:
+            return sorted(targets)
+    return sorted(chosen)
 
 
 def targets_for(class_name: str, settings: Settings) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Attention over a flat micro-batch, each example alone, so that no mask over the whole row is built."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def flat_attention(
     example_lengths: list[int],
     example_boundaries: torch.Tensor,
     use_varlen: bool,
-    windows_seen: set[int | None],
+    note_window: Callable[[int | None], None],
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -28,7 +29,7 @@ def flat_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size), as transformers expects."""
-    windows_seen.add(sliding_window)
+    note_window(sliding_window)
     query, key = query.to(value.dtype), key.to(value.dtype)
     if use_varlen and not (dropout or softcap) and query.shape[-1] == value.shape[-1]:
         return varlen(query, key, value, example_boundaries, max(example_lengths), scaling, sliding_window), None

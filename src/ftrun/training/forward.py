@@ -34,15 +34,16 @@ class Scorer:
         self.paths = Paths()
         self.windows_seen: set[int | None] = set()
         self.lora_layers = plain_lora_layers(model, dtype)
-        self.stock_attention = model.config._attn_implementation
-        self.rule = LogitRule.of(model.config.get_text_config())
+        self.config = model.config.get_text_config()
+        self.stock_attention = self.config._attn_implementation
+        self.rule = LogitRule.of(self.config)
         self.head = model.get_output_embeddings()
         self.stock_forward, self.stock_head = model.forward, self.head.forward
         model.forward, self.head.forward = self.forward, self.head_forward
 
     def use(self, paths: Paths) -> None:
-        if paths.flat != self.paths.flat:
-            self.model.set_attn_implementation(FLAT if paths.flat else self.stock_attention)
+        # Not `set_attn_implementation`, which does nothing once FSDP has given the model a class of its own.
+        self.config._attn_implementation = FLAT if paths.flat else self.stock_attention
         switch_fast_lora(self.lora_layers, self.dtype, on=paths.fast_lora)
         self.paths = paths
 
@@ -67,7 +68,7 @@ class Scorer:
         if self.paths.flat:
             inputs |= {"position_ids": batch.position_ids, "example_lengths": batch.lengths}
             inputs |= {"example_boundaries": batch.boundaries, "use_varlen": self.paths.varlen_attention}
-            inputs["windows_seen"] = self.windows_seen
+            inputs["note_window"] = self.windows_seen.add  # not the set itself, which FSDP would copy
         else:
             inputs["attention_mask"] = batch.attention_mask
         if self.paths.chunked_loss:

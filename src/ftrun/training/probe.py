@@ -49,7 +49,7 @@ def choose_paths(
             return f"the fast path failed on this model ({type(problem).__name__}: {problem})"
         found = None if difference <= tolerance else f"the fast path's losses differed by {difference:.2g}"
         if paths.flat and not found:
-            found = hidden_window(scorer, longest)
+            found = hidden_window(scorer, longest) if scorer.windows_seen else "this model has its own attention code"
         return next(filter(None, group.gather(found)), None)
 
     wanted = {"flat": why_not_flat(scorer.model, longest)}
@@ -84,7 +84,7 @@ def why_not_flat(model: Any, longest: int) -> str | None:
 
 def hidden_window(scorer: Scorer, longest: int) -> str | None:
     """A window that a model applies only through its mask would not show on the probe's short examples."""
-    config = scorer.model.config.get_text_config()
+    config = scorer.config
     window = getattr(config, "sliding_window", None)
     used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if window and used and window < longest and not any(scorer.windows_seen):
@@ -96,7 +96,7 @@ def why_not_varlen(scorer: Scorer, device: torch.device) -> str | None:
     """Checks the kernel alone, forward and backward, so that its failure leaves no sharded model half run."""
     if scorer.dtype == torch.float32:
         return "flash attention needs a 16-bit type"
-    config = scorer.model.config.get_text_config()
+    config = scorer.config
     config = config.per_layer_config[0] if config.is_heterogeneous else config
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -118,7 +118,7 @@ def why_not_varlen(scorer: Scorer, device: torch.device) -> str | None:
             example_lengths=lengths,
             example_boundaries=boundaries,
             use_varlen=use_varlen,
-            windows_seen=set(),
+            note_window=lambda _: None,
             sliding_window=window,
         )
         gradients = torch.autograd.grad(output, inputs, output.detach())
