@@ -136,7 +136,7 @@ def head_node(environ: Mapping[str, str]) -> str:
 def port_for(environ: Mapping[str, str]) -> int:
     """The same on every node, and another for each job, step and restart, which may all share a head node."""
     job, step, restart = (number(environ, f"SLURM_{name}") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
-    return FIRST_PORT + (job + 1009 * step + 4001 * restart) % PORTS
+    return FIRST_PORT + (job + 1009 * step + 233 * restart) % PORTS
 
 
 def number(environ: Mapping[str, str], name: str) -> int:
