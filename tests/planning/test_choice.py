@@ -2,7 +2,6 @@ import json
 import random
 import re
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -197,10 +196,7 @@ def test_cheaper_plans_come_to_an_end(plan):
     assert steps == [(4096, True, 0), (2048, False, 0), (1500, False, 0), (1500, False, 32)]
     peaks = [made.peak_bytes_per_device for made in chain]
     assert peaks == sorted(set(peaks), reverse=True)
-    assert cheaper(replace(chain[-1], recompute_layers=0), Settings(**dict(plan.settings) | OFF), 1500) is None
-
-
-OFF = {"gradient_checkpointing": False}
+    assert cheaper(chain[-2], plan.settings.model_copy(update={"gradient_checkpointing": False}), 1500) is None
 
 
 def test_a_plan_survives_json(plan):

@@ -12,6 +12,7 @@ from ftrun.cli import main
 from ftrun.doctor import checks, children
 from ftrun.doctor.findings import Finding, scrubbed
 from ftrun.errors import UserError
+from ftrun.launching.command import free_port
 from ftrun.planning import parse_hardware
 from ftrun.settings import Settings
 from support.command import run
@@ -46,7 +47,7 @@ def problems_of(capsys, *arguments):
     return problems
 
 
-@pytest.mark.launch
+@pytest.mark.slow
 def test_everything_is_really_tried(capsys):
     found = {finding["check"]: finding for finding in findings_of(capsys, expect=0)}
     assert "forward and backward" in found["4-bit"]["detail"]
@@ -76,10 +77,6 @@ def node(rank, **more):
     return json.dumps({"nodes": 2, "node_rank": rank, "head_address": "127.0.0.1"} | more)
 
 
-def free_port():
-    return int(children.local_ranks(1).here[0]["MASTER_PORT"])
-
-
 @pytest.mark.launch
 def test_two_nodes_meet():
     port = free_port()
@@ -105,14 +102,14 @@ def test_under_torchrun_the_launchers_ranks_meet_and_one_reports():
 @pytest.mark.parametrize(
     ("variables", "hardware", "total", "ranks", "head"),
     [
-        ({"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "PROCID": 1}, EIGHT_GPUS, 16, range(8, 16), "first"),
-        ({"STEP_NUM_TASKS": 16, "STEP_NUM_NODES": 2, "PROCID": 9, "LOCALID": 1}, EIGHT_GPUS, 16, [9], "first"),
+        ({"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NODEID": 1}, EIGHT_GPUS, 16, range(8, 16), "first"),
+        ({"STEP_NUM_TASKS": 16, "STEP_NUM_NODES": 2, "NODEID": 1, "LOCALID": 1}, EIGHT_GPUS, 16, [9], "first"),
         ({"JOB_NUM_NODES": 2}, EIGHT_GPUS, 8, range(8), "127.0.0.1"),
         ({}, CPU, 2, range(2), "127.0.0.1"),
     ],
 )
-def test_ranks_from_slurm(variables, hardware, total, ranks, head, monkeypatch, fake_command):
-    fake_command("scontrol", "echo first; echo second")
+def test_ranks_from_slurm(variables, hardware, total, ranks, head, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "first,second")
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     given = children.given_ranks(Settings(), hardware)

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 import shlex
 from typing import TYPE_CHECKING
 
 from ftrun.cli.parsing import add_settings, settings_from
 from ftrun.console import size
+from ftrun.input_checks import check_inputs, warn_of_ignored
 from ftrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,12 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
+    check_inputs(settings, dataset="dataset_dir" in settings.model_fields_set)
+    warn_of_ignored(settings)
 
+    from ftrun.launching import cluster
     from ftrun.launching.job import plan_job
     from ftrun.planning import detect_hardware, parse_hardware, plan_as_dict
 
-    described = arguments.hardware is not None
-    hardware = parse_hardware(arguments.hardware) if described else detect_hardware(settings.nodes or 1)
+    if arguments.hardware is None:
+        settings = cluster.with_cluster(settings, os.environ)
+        hardware = detect_hardware(settings.nodes or 1)
+    else:
+        hardware = parse_hardware(arguments.hardware)
     job = plan_job(settings, hardware, dataset_optional=True)
     command = shlex.join(job.command)
     if arguments.json:

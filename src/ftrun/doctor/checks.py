@@ -17,6 +17,7 @@ from ftrun.console import size
 from ftrun.doctor.children import Ranks, answer_of, given_ranks, local_ranks, run_trial
 from ftrun.doctor.findings import Finding
 from ftrun.errors import FtrunError
+from ftrun.launching.cluster import in_step
 from ftrun.planning.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
 from ftrun.planning.placement import counted
 from ftrun.settings import Settings, is_s3
@@ -219,4 +220,6 @@ def check_slurm() -> Finding:
             "Slurm", "problem", f"{version}, with no partition up", "See `sinfo`, and ask its administrator."
         )
     inside = f"; in an allocation of {counted(nodes, 'node')}" if nodes else ""
+    if nodes > 1 and not in_step(os.environ):
+        inside += ", of which `srun ftrun doctor` checks all"
     return Finding("Slurm", "ok", f"{version}, {counted(states.count('up'), 'partition')} up{inside}")

@@ -1,7 +1,6 @@
 """Runs a trial on the ranks that the doctor was given: by flags, by torchrun, by Kubeflow or by srun."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ftrun.errors import FtrunError, UserError
+from ftrun.launching import cluster
+from ftrun.launching.command import free_port
 from ftrun.planning.hardware import Hardware, slurm_number
 from ftrun.settings import Settings
 
@@ -33,36 +34,25 @@ class Ranks(NamedTuple):
 
 
 def given_ranks(settings: Settings, hardware: Hardware) -> Ranks:
-    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        return Ranks(int(os.environ.get("WORLD_SIZE", 1)), [{}], os.environ.get("LOCAL_RANK", "0") == "0")
-    tasks = slurm_number("SLURM_STEP_NUM_TASKS")
-    nodes = settings.nodes or int(os.environ.get("PET_NNODES", "0").rpartition(":")[2]) or max(tasks, 1)
-    index = settings.node_rank or int(os.environ.get("PET_NODE_RANK", 0)) or slurm_number("SLURM_PROCID")
-    address = settings.head_address or os.environ.get("PET_MASTER_ADDR")
-    port = settings.head_port or int(os.environ.get("PET_MASTER_PORT", 0))
-    if nodes == 1:
+    environ = dict(os.environ)
+    if slurm_number("SLURM_STEP_NUM_TASKS") > slurm_number("SLURM_STEP_NUM_NODES"):
+        cluster.adopt_task(environ)
+    if "LOCAL_RANK" in environ:
+        first = os.environ.get("LOCAL_RANK", environ.get("SLURM_LOCALID")) == "0"
+        return Ranks(int(environ.get("WORLD_SIZE", 1)), [environ], first)
+    settings = cluster.with_cluster(settings, environ)
+    if (nodes := settings.nodes or 1) == 1:
         # Two CPU ranks show that ranks can talk at all; two on one GPU would not start.
-        each = settings.num_processes or (hardware.devices_per_node if hardware.device == "cuda" else 2)
-        return local_ranks(each)
-    if not address and tasks:
-        address = answer_of(["scontrol", "show", "hostnames", os.environ.get("SLURM_STEP_NODELIST", "")]).split()[0]
-        port = port or 20000 + slurm_number("SLURM_JOB_ID") % 10000
-    if not address:
+        return local_ranks(settings.num_processes or (hardware.devices_per_node if hardware.device == "cuda" else 2))
+    if not settings.head_address or settings.node_rank is None:
         raise UserError("--nodes needs --head-address, and the same command on each node with its --node-rank.")
-    if tasks > slurm_number("SLURM_STEP_NUM_NODES"):
-        local = slurm_number("SLURM_LOCALID")
-        ranks = Ranks(tasks, [variables(index, local, tasks)], local == 0)
-    else:
-        each = settings.num_processes // nodes if settings.num_processes else hardware.devices_per_node
-        ranks = Ranks(nodes * each, [variables(index * each + local, local, nodes * each) for local in range(each)])
-    return ranks.meeting_at(address, port or DEFAULT_PORT)
+    each = settings.num_processes // nodes if settings.num_processes else hardware.devices_per_node
+    here = [variables(settings.node_rank * each + local, local, nodes * each) for local in range(each)]
+    return Ranks(nodes * each, here).meeting_at(settings.head_address, settings.head_port or DEFAULT_PORT)
 
 
 def local_ranks(count: int) -> Ranks:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address, port = probe.getsockname()
-    return Ranks(count, [variables(rank, rank, count) for rank in range(count)]).meeting_at(address, port)
+    return Ranks(count, [variables(rank, rank, count) for rank in range(count)]).meeting_at("127.0.0.1", free_port())
 
 
 def variables(rank: int, local_rank: int, total: int) -> Environment:

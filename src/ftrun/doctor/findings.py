@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ftrun.launching.cluster import head_node
 from ftrun.settings import Settings
 
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY|KEY_ID|JWT)$")
@@ -41,7 +42,8 @@ def scrubbed(finding: Finding, settings: Settings) -> Finding:
 
 
 def private_names(settings: Settings) -> list[tuple[str, str]]:
-    hosts = [socket.gethostname(), settings.head_address, os.environ.get("MASTER_ADDR")]
+    hosts = [socket.gethostname(), settings.head_address, head_node(os.environ)]
+    hosts += [os.environ.get(name) for name in ("MASTER_ADDR", "PET_MASTER_ADDR", "SLURMD_NODENAME")]
     names = [(host, "HOST") for host in hosts if host] + [(str(Path.home()), "~")]
     with suppress(KeyError, OSError):  # a container's user may have no name
         names.append((getpass.getuser(), "USER"))

@@ -162,7 +162,8 @@ class Estimate:
 
     def loading(self) -> float:
         """The peak while loading: the weights so far, and one whole block before it is quantised or sharded."""
-        unsharded = max(block.params for block in self.shape.blocks) * (4 if self.full else self.compute)
+        blocks = self.shape.blocks if self.layout.profile in SHARDED else self.shape.layers
+        unsharded = max((block.params for block in blocks), default=0) * (4 if self.full else self.compute)
         weights = 0 if self.offloaded else self.state()["weights"]
         return weights + unsharded * (self.layout.profile in SHARDED or self.settings.quantized)
 

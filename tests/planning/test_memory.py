@@ -1,0 +1,66 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ftrun.planning import make_plan, memory, parse_hardware
+from ftrun.settings import Settings
+from support import tiny
+from support.command import run
+
+ROOT = Path(__file__).parents[2]
+A100 = parse_hardware("1xA100-80GB")
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_parameters_are_those_that_training_makes(architecture, tmp_path):
+    from ftrun.training.adapters import add_adapter
+    from ftrun.training.model import open_model
+
+    settings = Settings(model_dir=str(tiny.make_model(tmp_path, architecture)), method="lora")
+    trainable, total = add_adapter(open_model(settings), settings, []).get_nb_trainable_parameters()
+    plan = make_plan(settings, A100)
+    assert (plan.trainable_params, plan.total_params) == (trainable, total)
+    assert plan.gradient_checkpointing == any("rough" in note for note in plan.notes) == (architecture == "mamba")
+
+
+@pytest.mark.parametrize("architecture", ["falcon", "gemma4_text", "gpt_neox", "opt", "qwen3_moe", "deepseek_v3"])
+def test_other_architectures_are_planned_from_their_configs(architecture, tmp_path):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(architecture, num_hidden_layers=6).save_pretrained(tmp_path)
+    settings = Settings(model_dir=str(tmp_path), method="lora", micro_batch_tokens=2048, recompute_layers=0)
+    plan = make_plan(settings, A100)
+    assert 0 < plan.trainable_params < plan.total_params / 20
+    assert plan.layers == 6
+
+
+def test_experts_stay_in_16_bits(configs):
+    weights = [
+        make_plan(Settings(model_dir=configs["8x7b"], method=m), A100).memory["weights"] for m in ("qlora", "lora")
+    ]
+    experts = 2 * 32 * 8 * 3 * 4096 * 14336
+    assert experts < weights[0] < weights[1]
+
+
+def test_loading_can_be_the_peak(configs):
+    settings = Settings(model_dir=configs["8b"], method="qlora", lora_rank=1, global_batch_size=1)
+    assert make_plan(settings, A100, np.array([4])).memory["loading"] > 0
+    assert make_plan(settings, A100).memory["loading"] == 0
+
+
+@pytest.mark.parametrize("name", ["zero3", "zero3_offload"])
+def test_the_estimate_knows_deepspeeds_limits(name):
+    zero = json.loads((ROOT / f"ds_configs/{name}.json").read_text())["zero_optimization"]
+    limits = zero["sub_group_size"], zero["stage3_max_live_parameters"]
+    assert limits == (memory.ZERO_SUB_GROUP, memory.ZERO_LIVE_PARAMETERS)
+
+
+@pytest.mark.slow
+def test_the_estimate_is_close_to_real_steps():
+    cases = "llama-qlora|llama-full-ddp|llama-full-single-128|gpt2-lora|mixtral-full|qwen3-lora-fsdp"
+    table = run([sys.executable, ROOT / "benchmarks/memory.py", "--only", cases], timeout=1800).stdout
+    assert table.count("% |") == 7
