@@ -40,7 +40,7 @@ def parse_whole(value: Any) -> int:
 
 def parse_duration(value: Any) -> float:
     text = str(value).strip().lower().replace(" ", "")
-    if re.fullmatch(r"\d+(\.\d+)?", text):
+    if re.fullmatch(r"\d+(\.\d+)?(e[+-]?\d{1,2})?", text):
         return float(text)
     if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", text):
         raise ValueError("is not a length of time. Use seconds, or a form such as 90s, 30m or 1h30m")

@@ -5,11 +5,9 @@ settings -> plan -> tokens -> train -> gather -> export -> publish
 
 import gc
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftrun import console, records
@@ -78,8 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as problem:
         console.error(str(problem))
         return problem.exit_code
-    # DeepSpeed looks for ninja on PATH, and the environment need not have been activated.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     rank = Rank()
     if not rank.control:

@@ -35,6 +35,9 @@ class ZeroEngine(Engine):
             for name, parameter in trainable_parameters(model).items()
             if self.trainable_dtype not in (torch.float32, parameter.dtype)
         }
+        # The CPU bridge: DeepSpeed would compile an all-reduce that only its inference uses. That takes a minute
+        # and a compiler, and a kill meanwhile leaves a lock on which every later start waits for ever.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed("nccl" if plan.device == "cuda" else "gloo", auto_mpi_discovery=False)
         zero = deepspeed_config(plan, os.environ)["zero_optimization"]
         self.partitioning = {
