@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from ftrun import __version__
 from ftrun.console import size
 from ftrun.doctor.children import Ranks, answer_of, given_ranks, local_ranks, run_trial
-from ftrun.doctor.findings import Finding
+from ftrun.doctor.findings import Finding, Status
 from ftrun.errors import FtrunError
 from ftrun.launching.cluster import in_step
 from ftrun.planning.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
@@ -35,13 +35,13 @@ TESTED = {
 }
 SHARED_MEMORY = Path("/dev/shm")
 LEAST_ROOM = GIB
-TRIAL_SECONDS = 240  # DeepSpeed compiles on first use
+TRIAL_SECONDS = 240
 MEETING_SECONDS = 120
 LIBRARY_FIXES = {
     "bitsandbytes": "Reinstall bitsandbytes for this PyTorch and CUDA; `python -m bitsandbytes` says more. "
     "METHOD=lora and full work without it.",
-    "deepspeed": "DeepSpeed needs g++, ninja and, on a GPU, a CUDA toolkit that matches PyTorch; `ds_report` says "
-    "more. --profile fsdp works without it.",
+    "deepspeed": "Reinstall DeepSpeed for this PyTorch and CUDA; `ds_report` says more. "
+    "--profile fsdp works without it.",
 }
 
 
@@ -121,7 +121,7 @@ def check_devices(hardware: Hardware) -> Iterator[Finding]:
 def check_library(name: str, settings: Settings) -> Finding:
     check = {"bitsandbytes": "4-bit", "deepspeed": "ZeRO-3"}[name]
     if name == "deepspeed" and find_spec(name) is None:
-        status = "problem" if (settings.profile or "").startswith("zero3") else "note"
+        status: Status = "problem" if (settings.profile or "").startswith("zero3") else "note"
         return Finding(
             check, status, "DeepSpeed is not installed", "For the zero3 profiles: pip install '.[deepspeed]'"
         )
@@ -154,7 +154,7 @@ def check_shared_memory(hardware: Hardware) -> Finding:
     if free >= LEAST_ROOM:
         return Finding("shared memory", "ok", f"{size(free)} free")
     fix = "Give Docker --shm-size 8g, or mount an emptyDir with medium: Memory at /dev/shm in Kubernetes."
-    status = "problem" if hardware.devices_per_node > 1 else "note"
+    status: Status = "problem" if hardware.devices_per_node > 1 else "note"
     return Finding("shared memory", status, f"{size(free)} free; NCCL needs more for several GPUs", fix)
 
 

@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from ftrun.errors import FtrunError, UserError
@@ -62,13 +61,11 @@ def variables(rank: int, local_rank: int, total: int) -> Environment:
 def run_trial(name: str, ranks: Ranks, seconds: float) -> str:
     """The trial's answer, or an FtrunError with the last words of the first rank that failed."""
     command = [sys.executable, "-m", "ftrun.doctor.trials", name, str(seconds)]
-    # DeepSpeed looks for ninja on the PATH, where an environment that was not activated is missing.
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
     with ExitStack() as stack:
         children = {}
         for rank in ranks.here:
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            child = stack.enter_context(subprocess.Popen(command, env=os.environ | path | rank, stdout=log, stderr=log))
+            child = stack.enter_context(subprocess.Popen(command, env=os.environ | rank, stdout=log, stderr=log))
             stack.callback(child.kill)
             children[child] = log
         deadline = time.monotonic() + seconds + START_UP_SECONDS

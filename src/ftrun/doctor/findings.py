@@ -20,10 +20,12 @@ PLACES = (
     (r"(?<![\w:/*])(/[\w.+@~-]+){2,}/([\w.+-]+)", r".../\2"),
 )
 
+Status = Literal["ok", "note", "problem"]
+
 
 class Finding(NamedTuple):
     check: str
-    status: Literal["ok", "note", "problem"]
+    status: Status
     detail: str
     fix: str = ""
 

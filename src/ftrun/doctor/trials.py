@@ -70,6 +70,8 @@ def deepspeed() -> str:
     import deepspeed
 
     place, model = device(), torch.nn.Linear(16, 16)
+    # As in training: DeepSpeed's optional CPU extension would need a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(join_ranks(place))
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)

@@ -37,7 +37,8 @@ def make_plan(
     launched_nodes: int | None = None,
 ) -> Plan:
     """The plan for examples of these `lengths`. The `launched_*` describe ranks that a user's launcher started."""
-    settings, notes = with_own_profile(settings), []
+    settings = with_own_profile(settings)
+    notes: list[str] = []
     if launched_ranks:
         started = {"num_processes": launched_ranks, "nodes": launched_nodes, "profile": launched_profile}
         settings, notes = under_launcher(settings, {name: value for name, value in started.items() if value})
