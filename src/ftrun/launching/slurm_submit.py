@@ -20,7 +20,7 @@ from ftrun.launching.slurm_settings import Submission
 from ftrun.planning import Hardware, parse_hardware
 from ftrun.planning.profiles import named_profile, with_own_profile
 from ftrun.settings import Settings, is_s3
-from ftrun.settings_sources import as_flags, load_settings, without_settings
+from ftrun.settings_sources import as_flags, load, without_settings
 
 UNKNOWN_GPU, UNKNOWN_CPU = "GPU-80GB", "CPU-256GB"
 TEXT_FILES = ("system_prompt_file", "chat_template", "prompt_template")
@@ -77,10 +77,10 @@ def placed(submission: Submission) -> tuple[Settings, Hardware]:
         ranks = with_own_profile(settings).num_processes or 0
         gpus = hardware.devices_per_node if submission.hardware else max(1, ranks // nodes)
         console.say(f"Asking for {gpus} GPU{'s' * (gpus > 1)} on each node; --gpus-per-node sets that.")
-    layout: dict[str, int | None] = {"nodes": nodes}
+    layout = {"nodes": nodes}
     if gpus and not settings.num_processes and named_profile(settings) != "single":
         layout["num_processes"] = nodes * gpus
-    settings = load_settings(environ={}, **settings.model_dump(exclude_unset=True) | layout)
+    settings = load(Settings, None, {}, settings.model_dump(exclude_unset=True) | layout)
     return settings, replace(hardware, nodes=nodes, devices_per_node=gpus or 1)
 
 
