@@ -59,7 +59,7 @@ def read_yaml(path: Path, model: type[BaseModel]) -> dict[str, Given]:
         raise UserError(f"cannot read the config file {path}: {problem.strerror}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as problem:
         raise UserError(f"{path} is not valid YAML: {problem}".replace("<unicode string>", str(path))) from None
-    if typed is None:
+    if root is None or typed is None:
         return {}
     if not isinstance(typed, dict):
         raise UserError(f"{path} must hold lines of `setting: value`.")

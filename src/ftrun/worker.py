@@ -5,13 +5,14 @@ settings -> plan -> tokens -> train -> gather -> export -> publish
 
 import gc
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ftrun import console, records
-from ftrun.cli.parsing import Parser, add_settings, settings_from
+from ftrun.cli.parsing import Parser, add_settings, collect_garbage_seldom, settings_from
 from ftrun.errors import Stopped, UserError
 from ftrun.input_checks import check_inputs
 from ftrun.launching import cluster
@@ -98,5 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    if code := main():
-        end_process(code)
+    collect_garbage_seldom()
+    code = main()
+    sys.stdout.flush()
+    end_process(code)

@@ -182,7 +182,7 @@ def test_out_of_memory_under_another_launcher_is_remembered_until_nothing_is_lef
 
 @pytest.mark.parametrize("profile", ["ddp", "fsdp", "zero3"])
 def test_a_non_finite_loss_names_its_step_and_is_never_saved(lora, unbroken, tmp_path, profile):
-    planted = faults({"at": "step", "step": 5, "rank": 0, "spoil_weights": True})
+    planted = faults({"at": "step", "step": 5, "spoil_weights": True})
     result = workers(2, expect=1, env=planted, **lora, profile=profile, save_steps=1, output_dir=tmp_path)
     assert "the loss of step 5 is not finite. Its rows: rows.jsonl, line" in result.output
     assert max(path.name for path in tmp_path.glob("checkpoints/step-*")) == "step-00000004"

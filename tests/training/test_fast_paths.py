@@ -1,6 +1,7 @@
 """Each fast path against the stock one, in one process."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from ftrun.training import adapters, fast_lora
 from ftrun.training.batches import collate
 from ftrun.training.forward import Paths, Scorer
 from ftrun.training.group import Group
-from ftrun.training.model import decoder_layers, open_model
+from ftrun.training.model import decoder_layers, open_model, unlearned_tokens
 from ftrun.training.placement import Placement
 from ftrun.training.probe import choose_paths, why_not_varlen
 from support import tiny
@@ -163,6 +164,20 @@ def test_targets_come_from_a_list_or_a_map(folders, targets, adapted):
 def test_targets_that_cannot_be_adapted_are_refused(folders, targets, message):
     with pytest.raises(UserError, match=message):
         build(folders("qwen2"), lora_targets=targets)
+
+
+@pytest.mark.parametrize(
+    ("noise", "own_template", "expected"), [(0, True, {1}), (0.05, True, set()), (0.05, False, {1}), (9, False, set())]
+)
+def test_a_token_is_unlearned_if_its_row_is_another_reserved_ones(folders, noise, own_template, expected):
+    model = open_model(Settings(model_dir=folders("llama")))
+    rows = model.get_input_embeddings().weight.data
+    rows[0] = rows[50]
+    rows[1] = rows[0] + noise * rows[100]
+    trained_format = SimpleNamespace(stop_token_ids=[2], special_token_ids=[1], template_changed=not own_template)
+    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected
+    rows[2] = 0
+    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected | {2}
 
 
 def test_a_base_with_missing_weights_is_refused(tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ftrun import __version__
-from ftrun.cli.parsing import Parser, exit_code_of
+from ftrun.cli.parsing import Parser, collect_garbage_seldom, exit_code_of
 
 COMMANDS = ("train", "plan", "data", "submit", "merge", "export", "publish", "verify", "chat", "doctor")
 
@@ -29,4 +29,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = build_parser().parse_args(argv)
         return arguments.run(arguments)
 
+    collect_garbage_seldom()
     return exit_code_of(run)

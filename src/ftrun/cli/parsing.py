@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -92,6 +93,11 @@ def default_of(field: FieldInfo) -> str:
     if isinstance(value, tuple):
         value = ", ".join(value)
     return extra(field, "shown") or ("none" if value in (None, "", {}) else str(value))
+
+
+def collect_garbage_seldom() -> None:
+    """The libraries' imports make millions of lasting objects, and searching them again and again takes seconds."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 def exit_code_of(command: Callable[[], int]) -> int:

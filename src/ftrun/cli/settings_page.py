@@ -2,7 +2,7 @@
 
 from ftrun.cli.parsing import default_of, metavar_of
 from ftrun.launching.slurm_settings import SlurmSettings
-from ftrun.settings import GROUPS
+from ftrun.settings import GROUPS, Group
 from ftrun.settings_sources import extra
 
 INTRODUCTION = """\
@@ -26,7 +26,8 @@ Flags beat the environment, which beats YAML; ftrun prints each YAML value that 
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for group in (*GROUPS, SlurmSettings):
+    groups: list[type[Group]] = [*GROUPS, SlurmSettings]
+    for group in groups:
         lines += [f"## {group.__doc__}", "", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in group.model_fields.items():
             choices = metavar_of(field).split("|")

@@ -69,8 +69,7 @@ def require_launched_as_asked(settings: Settings, rank: Rank, profile: str | Non
 
 
 def stand_alone(rank: Rank) -> None:
-    """Or the Trainer would wrap a lone rank in DDP, or spread it over every GPU that it sees."""
+    """Or the Trainer would wrap a lone rank in DDP."""
     rank.distributed = False
     for name in RANK_VARIABLES:
         os.environ.pop(name, None)
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

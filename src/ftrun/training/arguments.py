@@ -46,7 +46,7 @@ WITHOUT_EFFECT = ("dataloader_*", "remove_unused_columns", "length_column_name")
 
 def check_trainer_block(block: dict[str, Any]) -> dict[str, Any]:
     """The block with its values typed. YAML reads 1e-8 as text, and SFTConfig checks no types."""
-    fields = {field.name: field for field in dataclasses.fields(SFTConfig) if field.init}
+    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(SFTConfig) if field.init}
     checked = {}
     for key, value in block.items():
         if key not in fields:
@@ -113,6 +113,8 @@ def make_arguments(settings: Settings, plan: Plan, steps: int, *, unused_paramet
         arguments = SFTConfig(**options | block | {"logging_steps": 1})
     except ValueError as problem:
         raise UserError(f"trainer: {problem}") from None
+    # Or the Trainer would spread a lone rank over every GPU that it sees, which TRL refuses.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
     if plan.engine == "deepspeed":
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     if plan.engine == "fsdp" and plan.device == "cpu":

@@ -36,8 +36,8 @@ def flat_attention(
     # Split with tokens first: the pieces' gradients then join with no copy to change the layout.
     pieces = (tensor.transpose(1, 2).split(example_lengths, dim=1) for tensor in (query, key, value))
     outputs = [
-        one_example(*(piece.transpose(1, 2) for piece in example), scaling, dropout, sliding_window, softcap)
-        for example in zip(*pieces, strict=True)
+        one_example(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling, dropout, sliding_window, softcap)
+        for q, k, v in zip(*pieces, strict=True)
     ]
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()), None
 
@@ -52,7 +52,9 @@ def varlen(
     window: int | None,
 ) -> torch.Tensor:
     output = varlen_attn(
-        *(tensor[0].transpose(0, 1) for tensor in (query, key, value)),  # type: ignore[arg-type]
+        query[0].transpose(0, 1),
+        key[0].transpose(0, 1),
+        value[0].transpose(0, 1),
         cu_seq_q=boundaries,
         cu_seq_k=boundaries,
         max_q=longest,

@@ -27,6 +27,11 @@ class Group:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def select_device(self) -> None:
+        """For each thread that touches CUDA, which would otherwise open a context on GPU 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
@@ -91,7 +96,7 @@ def meet(rank: Rank, seconds: float) -> dist.Store:
     try:
         shared, _, _ = next(dist.rendezvous("env://", rank.index, rank.world_size, timeout=timeout))
         store = dist.PrefixStore(rank.attempt, shared)
-        rank.share_failures_through(store.clone())
+        rank.share_failures_through(store.clone())  # type: ignore[attr-defined]
         if store.add("arrived", 1) == rank.world_size:
             store.set("all arrived", "")
         store.wait(["all arrived"], timeout)

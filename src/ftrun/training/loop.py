@@ -121,7 +121,11 @@ class TrainingLoop:
 
         self.agree(save_due=False, next_cycle=None)
         bar = console.progress("step", self.schedule.total_steps, done=self.progress.step)
-        with ThreadPoolExecutor(1) as background, bar as self.advance, self.rank.stepping():
+        with (
+            ThreadPoolExecutor(1, initializer=self.group.select_device) as background,
+            bar as self.advance,
+            self.rank.stepping(),
+        ):
             upcoming = background.submit(prepare, self.progress.step + 1)
             while not (self.finished or self.stop_reason):
                 self.began = time.monotonic()

@@ -95,6 +95,8 @@ def unlearned_tokens(model: Any, tokenizer: Any, trained_format: TrainedFormat) 
         known_stops |= set(ids if isinstance(ids, list) else [ids])
     found = set(trained_format.stop_token_ids) - known_stops - {tokenizer.eos_token_id}
     found &= set(tokenizer.added_tokens_decoder)
+    # Instruction tuning teaches a token while barely moving its row, so there only an exact copy counts.
+    alike = 0.99 if found or trained_format.template_changed else 0.99999
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         weight = layer.weight
         typical_norm = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
@@ -102,7 +104,7 @@ def unlearned_tokens(model: Any, tokenizer: Any, trained_format: TrainedFormat) 
         for token in {*trained_format.special_token_ids, *trained_format.stop_token_ids}:
             # Rows that pre-training never saw decay to nothing, or are all pushed the same way.
             row, others = weight[token].float(), weight[[other for other in reserved if other != token]].float()
-            twin = (nn.functional.cosine_similarity(others, row[None]) > 0.99).any()
+            twin = (nn.functional.cosine_similarity(others, row[None]) > alike).any()
             if row.norm() < 0.05 * typical_norm or twin:
                 found.add(token)
     return found
