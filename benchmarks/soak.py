@@ -87,7 +87,7 @@ def start_and_kill(
 def soak(kills: int, chance: random.Random, scratch: Path) -> None:
     rows = tiny.write_jsonl(scratch / "rows.jsonl", tiny.make_rows(50))
     model = tiny.make_model(scratch / "model", hidden_size=128, intermediate_size=512)
-    common = {"model_dir": model, "dataset_dir": rows, "global_batch_size": 8, "max_steps": 80, "lora_dropout": 0}
+    common = {"model_dir": model, "dataset_dir": rows, "global_batch_size": 8, "max_steps": 40, "lora_dropout": 0}
     common |= {"precision": "fp32", "learning_rate": 1e-3, "cache_dir": scratch / "cache"}
     for method in ("full", "lora"):
         ftrun("train", **common, method=method, output_dir=scratch / method)

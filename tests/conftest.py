@@ -6,6 +6,7 @@ import pytest
 
 from ftrun.settings_sources import without_settings
 from support import tiny
+from support.runs import workers
 
 # Before any test module imports torch. Tests run side by side, and idle threads spin on cores that others need.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -58,3 +59,14 @@ def job(tmp_path_factory, tiny_llama):
         "lora_dropout": 0,
         "precision": "fp32",
     }
+
+
+@pytest.fixture(scope="session")
+def lora(job):
+    return job | {"method": "lora"}
+
+
+@pytest.fixture(scope="session")
+def unbroken(lora, tmp_path_factory):
+    workers(**lora, output_dir=(output := tmp_path_factory.mktemp("unbroken")))
+    return output

@@ -43,7 +43,9 @@ def check_inputs(settings: Settings, *, dataset: bool = True) -> None:
         built_in = name == "prompt_template" and str(path).lower() == "alpaca"
         if path and not built_in and not Path(path).is_file():
             raise UserError(f"{flag_of(name)}: {path} is not a file.")
-    if settings.resume_from and not is_s3(settings.resume_from) and not Path(settings.resume_from).is_dir():
+    # A run with checkpoints of its own no longer needs the one that it began from.
+    places = (settings.resume_from, settings.checkpoint_location)
+    if settings.resume_from and not any(is_s3(str(place)) or Path(str(place)).is_dir() for place in places):
         raise UserError(f"--resume-from: {settings.resume_from} is not a folder.")
     if (profile := settings.profile) and profile not in PROFILES and not Path(profile).is_file():
         raise UserError(

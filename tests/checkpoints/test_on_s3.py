@@ -51,7 +51,7 @@ def test_a_missing_checkpoint_bucket_is_found_before_step_1(job, s3, tmp_path):
 def test_a_live_run_on_another_pod_is_refused_and_a_dead_one_is_not(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
     first, second = (Settings(output_dir=f"{s3.uri}/model", cache_dir=tmp_path / pod) for pod in "ab")
-    lease = f"{s3.uri}/model-checkpoints/lease.json"
+    lease = f"{s3.uri}/model-checkpoints/.lease.json"
     with lock.claimed(first):
         left_behind = s3.fs.cat_file(lease)
         with pytest.raises(UserError, match="another run on"), lock.claimed(second):

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from ftrun import Settings, UserError
 from ftrun.checkpoints import store
 from ftrun.cli import main
+from ftrun.launching.lock import claimed
 from support import tiny
 from support.runs import (
     assert_engine,
@@ -38,17 +40,6 @@ def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[-9] ^= 1
     path.write_bytes(content)
-
-
-@pytest.fixture(scope="module")
-def lora(job):
-    return job | {"method": "lora"}
-
-
-@pytest.fixture(scope="module")
-def unbroken(lora, tmp_path_factory):
-    workers(**lora, output_dir=(output := tmp_path_factory.mktemp("unbroken")))
-    return output
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +145,7 @@ def test_overwrite_starts_afresh_only_for_another_run(lora, stopped):
 
 def test_a_finished_run_does_nothing_redoes_its_export_or_grows(lora, unbroken, tmp_path):
     output = Path(shutil.copytree(unbroken, tmp_path / "out"))
-    assert "Nothing to do" in workers(**lora, output_dir=output).output
+    assert "Nothing to do" in workers(**lora, overwrite=True, output_dir=output).output
 
     (output / "model.safetensors").unlink()
     assert "only the export is left" in workers(2, **lora, profile="zero3", output_dir=output).output
@@ -210,9 +201,23 @@ def test_when_all_are_damaged_the_run_does_not_start_again_unasked(lora, unbroke
 def test_a_given_checkpoint_is_the_start_only_the_first_time(lora, unbroken, stopped, tmp_path):
     settings = lora | {"resume_from": stopped / "checkpoints/step-00000003", "output_dir": tmp_path / "branch"}
     assert "step 4 of 6 is next" in workers(expect=75, env=stop_in(5), **settings).output
+    assert checkpoints_in(stopped) == [3, 4]
+    shutil.rmtree(stopped)
     assert "step 6 of 6 is next" in workers(**settings).output
     assert_same_run(tmp_path / "branch", unbroken, lora["model_dir"])
-    assert checkpoints_in(stopped) == [3, 4]
+
+
+def test_two_runs_cannot_share_a_checkpoint_folder(tmp_path):
+    first, second = (Settings(output_dir=tmp_path / name, checkpoint_dir=tmp_path / "shared") for name in "ab")
+    with claimed(first), pytest.raises(UserError, match=r"another run is writing to .*shared"), claimed(second):
+        pass
+
+
+def test_a_missing_best_checkpoint_is_found_before_more_training(lora, tmp_path):
+    settings = lora | {"eval_fraction": 0.1, "eval_steps": 2, "save_steps": 100, "output_dir": tmp_path}
+    workers(expect=75, env=stop_in(3), **settings)
+    assert "needs the checkpoint of step 2" in workers(expect=2, **settings, export_best=True).output
+    assert len(metrics_of(tmp_path)) == 3
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])

@@ -17,17 +17,6 @@ pytestmark = pytest.mark.launch
 TWO = {"profile": "fsdp", "num_processes": 2}
 
 
-@pytest.fixture(scope="module")
-def lora(job):
-    return job | {"method": "lora"}
-
-
-@pytest.fixture(scope="module")
-def unbroken(lora, tmp_path_factory):
-    workers(**lora, output_dir=(output := tmp_path_factory.mktemp("unbroken")))
-    return output
-
-
 @contextmanager
 def held_in_step_2(tmp_path, settings, *more_faults):
     """A live `ftrun train` whose rank 0 waits in step 2 for tmp_path/go. Afterwards nothing may be left of it."""

@@ -122,6 +122,15 @@ def test_updates_too_small_for_bf16_are_not_rounded_away(job, tmp_path, profile,
     assert (after[name] - before[name]).abs().max() < 1e-5, "the fp32 weights were made from rounded ones"
 
 
+@pytest.mark.parametrize("profile", ["fsdp", "zero3"])
+def test_an_update_that_a_16_bit_export_rounds_away_is_a_warning(job, tmp_path, profile):
+    model = tiny.make_model(tmp_path / "model", dtype="bfloat16", initializer_range=0.5)
+    settings = job | {"model_dir": model, "method": "full", "learning_rate": 2e-4, "profile": profile}
+    result = workers(2, **settings, output_dir=tmp_path / "out")
+    assert "lost some of the update" in result.output
+    assert record_of(tmp_path / "out")["export"]["probe"]["verdict"] == "rounded"
+
+
 @pytest.mark.parametrize(("profile", "ranks"), LAYOUTS[:3])
 def test_fp16_stays_near_fp32(job, tmp_path, in_fp32, profile, ranks):
     settings = job | {"precision": "fp16", "learning_rate": 1e-3, "method": "lora"}

@@ -130,7 +130,7 @@ def test_a_worker_that_did_not_get_what_was_asked_for_stops(job, tmp_path, ranks
 
 def test_rank_zero_alone_exports_and_may_take_longer_than_a_collective(job, s3, tmp_path):
     planted = faults(
-        {"at": "export", "rank": 0, "sleep": 12, "touch": tmp_path / "rank-0"},
+        {"at": "export", "rank": 0, "sleep": 23, "touch": tmp_path / "rank-0"},
         {"at": "export", "rank": 1, "touch": tmp_path / "rank-1"},
     )
     settings = job | {"method": "lora", "profile": "fsdp", "num_processes": 2, "collective_timeout": 10}

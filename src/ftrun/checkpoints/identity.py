@@ -38,7 +38,6 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         "learning_rate": settings.peak_learning_rate,
         "shuffle_seed": settings.order_seed,
         "global_batch_size": schedule.global_batch_size,
-        "export_best": settings.export_best,
         **{key: float(settings.trainer.get(key) or default) for key, default in TRAINER_MATHS.items()},
         "model": fingerprint(base_model.model_folder(settings), "config.json"),
         "init_adapter": fingerprint(adapter, "adapter_config.json") if adapter else None,
@@ -68,6 +67,7 @@ def differences(record: dict[str, Any], identity: dict[str, Any], settings: Sett
         f"{DESCRIBED[key]} changed" if key in DESCRIBED else f"{key} was {stored[key]}, and is now {identity[key]}"
         for key in stored
         if key in identity and key not in ("examples", "tokens") and stored[key] != identity[key]
+        if key != "held_out" or (stored[key] and identity[key])
     ]
     if stored["tokens"] != identity["tokens"] and not reads_further(record, data):
         now = settings.model_dump(mode="json")

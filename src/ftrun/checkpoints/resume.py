@@ -18,7 +18,7 @@ from ftrun.training.steps import Schedule
 if TYPE_CHECKING:
     from ftrun.data import Prepared
 
-EXPORT_SETTINGS = ("save_mode", "merge_base", "base_model_id", "max_shard_size")
+EXPORT_SETTINGS = ("save_mode", "merge_base", "base_model_id", "max_shard_size", "export_best")
 AFRESH = "use another OUTPUT_DIR and checkpoint folder, or pass --overwrite to start afresh"
 
 
@@ -26,6 +26,8 @@ AFRESH = "use another OUTPUT_DIR and checkpoint folder, or pass --overwrite to s
 class Start:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     checkpoints: list[Checkpoint] = field(default_factory=list)  # to try, newest first
+    origin: str | None = None  # --resume-from as it was typed, which later checkpoints inherit
+    given: str | None = None  # the checkpoint that it names, which is never deleted
     ours: bool = False  # whatever is in the output is this run's
     exported: str | None = None  # where the finished model already is
     discard: bool = False  # the checkpoints that are there belong to a run that is being replaced
@@ -44,26 +46,34 @@ def find_checkpoints(settings: Settings) -> Start:
             damaged.append(f"{folder}: {problem}")
             notes.append(f"warning: {folder} is damaged, and is passed over: {problem}.")
     if settings.resume_from:
-        return from_given(settings, whole)
+        return from_given(settings, whole, notes)
     if damaged and not whole and not settings.overwrite:
         raise all_damaged(damaged)
     if not whole:
         return Start(notes=notes, discard=bool(notes))
     run_id = whole[0].record["run_id"]
-    return Start(run_id=run_id, checkpoints=[one for one in whole if one.record["run_id"] == run_id], notes=notes)
+    own = [one for one in whole if one.record["run_id"] == run_id]
+    return Start(run_id=run_id, checkpoints=own, origin=own[0].record["resumed_from"], notes=notes)
 
 
-def from_given(settings: Settings, whole: list[Checkpoint]) -> Start:
-    given = open_checkpoint(str(settings.resume_from))
+def from_given(settings: Settings, whole: list[Checkpoint], notes: list[str]) -> Start:
+    origin = str(settings.resume_from).rstrip("/")
+    # The same command again must not go back to where it first began, which may be gone by now.
+    if since := [one for one in whole if one.record["resumed_from"] == origin]:
+        start = Start(run_id=since[0].record["run_id"], checkpoints=since, origin=origin, notes=notes)
+        return replace(start, given=absolute(origin))
+    given = open_checkpoint(origin)
     run_id = given.record["run_id"]
     foreign = any(checkpoint.record["run_id"] != run_id for checkpoint in whole)
     if foreign and not settings.overwrite:
         raise UserError(f"{settings.checkpoint_location} holds another run than --resume-from.\nTo go on, {AFRESH}.")
-    # The same command again must not go back to where it first began.
-    since = [one for one in whole if one.record["resumed_from"] == absolute(given.location) and not foreign]
-    later = [one for one in whole if one.step > given.step and one not in since]
-    notes = [f"warning: the checkpoints after step {given.step} in {settings.checkpoint_location} will be replaced."]
-    return Start(run_id=run_id, checkpoints=[*since, given], discard=foreign, notes=notes if later else [])
+    if any(one.step > given.step for one in whole):
+        notes.append(
+            f"warning: checkpoints after step {given.step} in {settings.checkpoint_location} will be replaced."
+        )
+    return Start(
+        run_id=run_id, checkpoints=[given], origin=origin, given=absolute(given.location), discard=foreign, notes=notes
+    )
 
 
 def open_checkpoint(location: str) -> Checkpoint:

@@ -6,15 +6,16 @@ import shutil
 import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ftrun import console, locations
 from ftrun.checkpoints import store
-from ftrun.checkpoints.resume import absolute, all_damaged, open_checkpoint
+from ftrun.checkpoints.resume import Start, absolute, all_damaged
 from ftrun.checkpoints.shards import WEIGHTS, ShardReader, write_shards
 from ftrun.checkpoints.store import PROGRESS, Checkpoint, Damaged
-from ftrun.errors import FtrunError, UserError
+from ftrun.errors import UserError
 from ftrun.files import write_atomically
 from ftrun.settings import Settings, is_s3
 
@@ -44,11 +45,13 @@ def require_shared_location(settings: Settings, group: "Group") -> None:
 
 
 class Saver:
-    def __init__(self, settings: Settings, engine: "Engine", group: "Group", description: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: Settings, start: Start, engine: "Engine", group: "Group", description: dict[str, Any]
+    ) -> None:
         """`description` is the part of each record that does not change from step to step."""
         self.settings, self.engine, self.group, self.description = settings, engine, group, description
         self.root = settings.checkpoint_location
-        self.given = settings.resume_from and absolute(open_checkpoint(settings.resume_from).location)
+        self.start = start
         name = hashlib.sha256(absolute(self.root).encode()).hexdigest()[:16]
         self.scratch = settings.cache_folder / "checkpoints" / f"{name}-rank-{group.rank}"
         self.background = ThreadPoolExecutor(1)
@@ -57,10 +60,10 @@ class Saver:
         self.damaged: set[str] = set()
         self.seconds = 0.0  # the longest that a save has taken, with its upload
 
-    def restore(self, checkpoints: list[Checkpoint]) -> tuple[Checkpoint, dict[str, Any]] | None:
+    def restore(self) -> tuple[Checkpoint, dict[str, Any]] | None:
         """Load the newest checkpoint that is whole. Returns it with its progress."""
         problems = []
-        for checkpoint in checkpoints:
+        for checkpoint in self.start.checkpoints:
             try:
                 progress = self.load(checkpoint)
             except Damaged as problem:
@@ -70,7 +73,7 @@ class Saver:
             else:
                 self.engine.restore_scalars(checkpoint.record)
                 return checkpoint, progress
-        if problems and (not self.settings.overwrite or self.given):
+        if problems and (not self.settings.overwrite or self.settings.resume_from):
             raise all_damaged(problems)
         return None
 
@@ -93,11 +96,16 @@ class Saver:
         shutil.rmtree(self.scratch, ignore_errors=True)
         return progress
 
-    def load_weights_of(self, step: int) -> None:
-        folders = [store.folder_of(root, step) for root in (self.root, str(self.given).rpartition("/")[0])]
-        if not (checkpoint := next(filter(None, map(store.read_checkpoint, folders)), None)):
-            raise FtrunError(f"the best checkpoint, {folders[0]}, is gone. `ftrun export` exports any that is left.")
-        self.load(checkpoint, weights_only=True)
+    def best_checkpoint(self, step: int) -> Checkpoint:
+        beside_given = [self.start.given.rpartition("/")[0]] if self.start.given else []
+        for root in (self.root, *beside_given):
+            with suppress(Damaged):
+                if checkpoint := store.read_checkpoint(store.folder_of(root, step)):
+                    return checkpoint
+        raise UserError(
+            f"--export-best needs the checkpoint of step {step}, the best so far, and no whole one is in {self.root}.\n"
+            "Put it back, or drop the flag to export the last step."
+        )
 
     def save(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
         """A local checkpoint is whole on return; one for S3 uploads while training goes on."""
@@ -110,7 +118,12 @@ class Saver:
             self.group.barrier()
             files = self.write_own_files(local, progress)
         record = self.description | self.engine.scalars()
-        record |= {"step": step, "best_step": best_step, "resumed_from": self.given, "shapes": self.engine.shapes}
+        record |= {
+            "step": step,
+            "best_step": best_step,
+            "resumed_from": self.start.origin,
+            "shapes": self.engine.shapes,
+        }
         record["files"] = {name: entry for theirs in self.group.gather(files) for name, entry in theirs.items()}
         self.uncommitted = folder, record
         if is_s3(folder):
@@ -175,5 +188,5 @@ class Saver:
                     continue
                 if any(newer.record["best_step"] == checkpoint.step for newer in kept):
                     continue
-            if absolute(folder) != self.given:
+            if absolute(folder) != self.start.given:
                 store.remove(folder)

@@ -110,7 +110,12 @@ def check_loss(
     if math.isfinite(loss) and settings.quantized:
         console.say(f"The probe loss is {both}: training saw the base in 4 bits, and the export is not quantised.")
         return result | {"verdict": "quantized"}
-    if changes and stored.itemsize < 4 and abs(_loss_before_rounding(model, changes, probe) - probe.loss) <= tolerance:
+    if probe.loss_as_stored is not None:
+        only_rounding = abs(loss - probe.loss_as_stored) <= tolerance
+    else:
+        undone = _loss_before_rounding(model, changes, probe) if changes and stored.itemsize < 4 else math.nan
+        only_rounding = abs(undone - probe.loss) <= tolerance
+    if only_rounding:
         advice = " The adapter in adapter/ keeps all of it." if settings.uses_adapter else ""
         console.warn(f"the probe loss is {both}: rounding to the base's {stored} lost some of the update.{advice}")
         return result | {"verdict": "rounded"}

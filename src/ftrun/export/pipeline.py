@@ -22,7 +22,7 @@ from ftrun.export.trained import TrainedModel
 from ftrun.files import write_json
 from ftrun.settings import Settings, is_s3
 from ftrun.storage.manifest import MANIFEST, RUN_RECORDS, describe, new_manifest
-from ftrun.storage.replacing import staged
+from ftrun.storage.replacing import STAGING, staged
 from ftrun.storage.stores import LocalStore
 from ftrun.tensor_file import TensorSpec, write_tensors
 
@@ -66,6 +66,8 @@ def require_plain_weights(base: StoredModel, settings: Settings, *, grown: bool 
 
 def require_room(base: StoredModel, folder: Path) -> None:
     needed = sum(spec.bytes for spec in base.tensors.values())
+    # What a killed export left staged is cleared before the next one is written.
+    needed -= sum(path.stat().st_size for path in (folder / STAGING).rglob("*") if path.is_file())
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     usage = shutil.disk_usage(existing)
     if usage.total and usage.free < needed:  # some network mounts report no size at all

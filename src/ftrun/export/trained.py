@@ -18,6 +18,8 @@ class Probe:
     labels: list[list[int]]
     loss: float
     precision: str
+    # For weights that were cast to 16 bits before they were gathered: the loss that training itself then gave.
+    loss_as_stored: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ftrun import console, locations
@@ -80,18 +80,15 @@ def planner_for(hardware: Hardware, **launched: Any) -> Planner:
 
 def open_job(settings: Settings, planner: Planner, *, sees_output: bool) -> Job:
     """Plan the run, and settle how it stands to what earlier starts left. Only node 0 sees the output."""
-    afresh = partial(assemble, settings.model_copy(update={"rebuild_cache": False}), planner)
     job = assemble(settings, planner, resume.find_checkpoints(settings))
     for newest in job.start.checkpoints[:1]:
         if found := resume.objections(newest.record, job.identity, settings, job.data, job.schedule):
             if not settings.overwrite or settings.resume_from:
                 raise resume.refusal(newest.location, found)
-            job = afresh(Start(discard=True, notes=[f"--overwrite: starting afresh, as {found[0]}."]))
+            afresh = Start(discard=True, notes=[f"--overwrite: starting afresh, as {found[0]}."])
+            job = assemble(settings.model_copy(update={"rebuild_cache": False}), planner, afresh)
     if sees_output:
-        start = resume.with_output(job.start, job.identity, settings, job.data, job.schedule)
-        if start.exported == settings.output_dir and settings.overwrite and not settings.resume_from:
-            return afresh(Start(discard=True, notes=["--overwrite: this run had finished, and starts afresh."]))
-        job = replace(job, start=start)
+        job = replace(job, start=resume.with_output(job.start, job.identity, settings, job.data, job.schedule))
     return job
 
 

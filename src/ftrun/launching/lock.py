@@ -23,33 +23,37 @@ MISSED_RENEWALS = 4
 @contextmanager
 def claimed(settings: Settings) -> Iterator[None]:
     with ExitStack() as claims:
-        claims.enter_context(locked(settings.local_output, settings.output_dir))
-        if is_s3(settings.checkpoint_location):
-            claims.enter_context(leased(settings.checkpoint_location))
+        claims.enter_context(locked(settings.local_output / "run" / "lock", settings.output_dir))
+        if settings.checkpoint_dir and not is_s3(settings.checkpoint_dir):
+            claims.enter_context(locked(Path(settings.checkpoint_dir, ".lock"), settings.checkpoint_dir))
+        # An output on S3 is claimed where its checkpoints would be, even if they are elsewhere.
+        usual = settings.model_copy(update={"checkpoint_dir": None}).checkpoint_location
+        for prefix in filter(is_s3, dict.fromkeys((usual, settings.checkpoint_location))):
+            claims.enter_context(leased(prefix))
         yield
 
 
 def in_use(location: str, holder: str = "") -> UserError:
-    return UserError(f"another run{holder} is writing to {location}.\nWait for it, stop it, or use another OUTPUT_DIR.")
+    return UserError(f"another run{holder} is writing to {location}.\nWait for it, stop it, or use another place.")
 
 
 @contextmanager
-def locked(output: Path, shown_as: str) -> Iterator[None]:
-    folder = output / "run"
-    made = [path for path in (folder, output) if not path.exists()]
+def locked(file: Path, shown_as: str) -> Iterator[None]:
+    folder = file.parent
+    made = [path for path in (folder, folder.parent) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (lock := FileLock(folder / "lock")).acquire(timeout=0)
+        (lock := FileLock(file)).acquire(timeout=0)
     except Timeout:
         raise in_use(shown_as) from None
     except OSError as problem:
-        raise UserError(f"OUTPUT_DIR: cannot write to {output}: {problem.strerror}.") from None
+        raise UserError(f"cannot write to {folder}: {problem.strerror}.") from None
     try:
         yield
     finally:
         # A refused run leaves nothing in a folder that is not its own.
-        if made and [path.name for path in folder.iterdir()] == ["lock"]:
-            (folder / "lock").unlink()
+        if made and list(folder.iterdir()) == [file]:
+            file.unlink()
         lock.release()
         for path in made:
             with suppress(OSError):
@@ -59,7 +63,7 @@ def locked(output: Path, shown_as: str) -> Iterator[None]:
 @contextmanager
 def leased(prefix: str) -> Iterator[None]:
     """S3 has no locks, so the holder keeps changing an object. Watching for a change needs no common clock."""
-    location = f"{prefix}/lease.json"
+    location = f"{prefix}/.lease.json"
     holder = {"host": socket.gethostname(), "pid": os.getpid()}
     if (seen := locations.read(location)) is not None:
         console.say(f"Checking that the run which last used {prefix} has ended.")

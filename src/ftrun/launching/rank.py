@@ -122,8 +122,10 @@ class Rank:
     def stepping(self, stepping: bool = True) -> Iterator[None]:
         before = self.status.stepping
         self.report(stepping=stepping)
-        yield
-        self.report(stepping=before)
+        try:
+            yield
+        finally:
+            self.report(stepping=before)
 
     def fail(self, problem: BaseException) -> Failure:
         """Tell `ftrun train` and the other ranks why this one ends."""

@@ -26,7 +26,7 @@ LOADED_FILES = (
 )
 NOT_CONTENT = (
     *("lost+found/*", ".ftrun-*", ".*.partial", "run/lock", "run/.*", "run/logs/*", *RUN_RECORDS),
-    *("run/tensorboard/*", "run/wandb/*"),
+    *("run/tensorboard/*", "run/wandb/*", "checkpoints/.*"),
 )
 
 

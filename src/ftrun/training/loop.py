@@ -78,10 +78,12 @@ class TrainingLoop:
         return self.progress.step
 
     def resume(self) -> None:
-        start, total = self.job.start, self.schedule.total_steps
-        if restored := self.saver.restore(start.checkpoints):
+        total = self.schedule.total_steps
+        if restored := self.saver.restore():
             checkpoint, progress = restored
             self.progress, self.saved_step, then = Progress(**progress), checkpoint.step, checkpoint.record
+            if self.settings.export_best and (best_step := self.progress.best_step):
+                self.saver.best_checkpoint(best_step)  # found missing now, not after the last step
             left = "only the export is left" if self.finished else f"step {checkpoint.step + 1} of {total} is next"
             console.say(f"Resuming from {checkpoint.location}: {left}.")
             if then["total_steps"] != total:

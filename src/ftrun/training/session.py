@@ -11,6 +11,7 @@ import torch
 
 from ftrun import console, records
 from ftrun.checkpoints.saver import Saver, require_shared_location
+from ftrun.checkpoints.shards import WEIGHTS
 from ftrun.errors import Stopped, UserError
 from ftrun.export import Probe, TrainedModel
 from ftrun.launching.job import Job
@@ -98,6 +99,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
         for tracker in trackers:
             loop.trainer.add_callback(tracker)
         loop.trainer.train()
+    rank.report(stepping=False)  # the Trainer may keep its last iterator, and a slow export is no hang
     loop.saver.wait()
     progress = loop.progress
     measured = {"step": progress.step, "peak_bytes": group.gather(peak_memory(group.device))}
@@ -113,7 +115,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     step = (settings.export_best and progress.best_step) or progress.step
     if step != progress.step:
         console.say(f"Exporting step {step}, which had the lowest held-out loss.")
-        loop.saver.load_weights_of(step)
+        loop.saver.load(loop.saver.best_checkpoint(step), weights_only=True)
     replies = sample_replies(loop.passes, job.data, len(progress.replies_before))
     samples = [
         {"prompt": old["prompt"], "expected": old["expected"], "before": old["reply"], "after": new["reply"]}
@@ -121,10 +123,11 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     ]
     if group.is_first:
         records.update_record(settings.local_output, state="exporting", samples=samples, **measured)
+    gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype
     trained = TrainedModel(
         settings=settings,
-        probe=measure_probe(job, loop.passes),
-        weights=loop.engine.gather(torch.float32 if settings.uses_adapter else opened.stored_dtype),
+        probe=measure_probe(job, loop.passes, gathered_as),
+        weights=loop.engine.gather(gathered_as),
         adapter_config=opened.description["adapter_config"],
         vocab_rows=opened.description["vocab_rows"],
         tokenizer=job.data.tokenizer,
@@ -174,7 +177,7 @@ def build_loop(job: Job, opened: OpenModel, group: Group, rank: Rank) -> Trainin
     facts |= {"plan": plan_as_dict(plan), "estimated_peak_bytes": plan.peak_bytes_per_device}
     facts |= {"data": job.data.stats, "seconds": {}}
     scorer = Scorer(base, DTYPES[plan.precision], router_loss=bool(settings.router_loss))
-    saver = Saver(settings, engine, group, description | opened.description)
+    saver = Saver(settings, job.start, engine, group, description | opened.description)
     return TrainingLoop(job, Passes(engine, scorer, rank), saver, description | facts)
 
 
@@ -208,17 +211,26 @@ def tune_process(settings: Settings, group: Group) -> None:
         mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
-def measure_probe(job: Job, passes: Passes) -> Probe:
-    """The trained model's loss on two short examples, for the exported one to match."""
+def measure_probe(job: Job, passes: Passes, dtype: torch.dtype) -> Probe:
+    """The trained model's loss on two short examples, for the exported one to match. Rounds it to `dtype`."""
     train = job.data.train
     examples = []
     for index in train.lengths[:256].argsort(kind="stable")[:2].tolist():
         input_ids, labels = train[index]
         end = int((labels != IGNORED).argmax()) + PROBE_TARGETS
         examples.append((input_ids[:end], labels[:end]))
+    loss, loss_as_stored = float(passes.token_losses(examples).mean()), None
+    if dtype != torch.float32:
+        # The export gets rounded weights, and could not tell a small update that was lost from a fault.
+        for name in passes.engine.parameters:
+            values = passes.engine.shard_of(name, WEIGHTS).values
+            values.copy_(values.to(dtype))
+        passes.engine.loaded()
+        loss_as_stored = float(passes.token_losses(examples).mean())
     return Probe(
         input_ids=[input_ids.tolist() for input_ids, _ in examples],
         labels=[labels.tolist() for _, labels in examples],
-        loss=float(passes.token_losses(examples).mean()),
+        loss=loss,
+        loss_as_stored=loss_as_stored,
         precision=job.plan.precision,
     )
