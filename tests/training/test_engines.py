@@ -194,7 +194,8 @@ def test_sgd_moves_between_engines_too(job, tmp_path):
 @pytest.mark.slow
 def test_sharded_ranks_never_hold_the_whole_model_while_loading(job, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
-    settings = job | {"model_dir": tiny.make_model(tmp_path / "model", **sizes), "limit": 2, "max_steps": 2}
+    settings = job | {"model_dir": tiny.make_model(tmp_path / "model", **sizes), "limit": 2, "max_steps": 1}
+    settings |= {"warmup_ratio": 0, "learning_rate": 1e-4}
 
     def peak(method, profile, ranks):
         output = tmp_path / f"{method}-{profile}"

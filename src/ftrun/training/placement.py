@@ -4,6 +4,8 @@ Trainable weights are fp32, frozen ones are in the compute type or 4 bits. Each 
 next is read, so no rank ever holds the whole model.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,6 +38,7 @@ class Placement:
             done.update(modules)
             peak = max(peak, memory_in_use(self.device))
             shard(block)
+            return_freed_memory()
         return max(peak, memory_in_use(self.device)) - before
 
     def move(self, modules: list[nn.Module]) -> None:
@@ -68,6 +71,12 @@ class Placement:
         # Or bitsandbytes would repack the weights for inference at the first evaluation, for good.
         quantized.support_avx512bf16_for_cpu = False
         return quantized
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that a block's temporaries leave, and over all blocks they add up to a whole model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def memory_in_use(device: torch.device) -> int:

@@ -145,7 +145,6 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
 
 def build_loop(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainingLoop:
     settings, plan, model, base = job.settings, job.plan, opened.model, opened.base
-    tune_process(settings, group)
     facts: dict[str, Any] = {
         "total_params": sum(parameter.numel() for parameter in model.parameters()),
         "trainable_params": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
@@ -163,6 +162,7 @@ def build_loop(job: Job, opened: OpenModel, group: Group, rank: Rank) -> Trainin
     )
     opened.linear_layers.clear()
     facts["load_peak_bytes"] = group.gather(placement.place(model, layers, engine.shard))
+    tune_process(settings, group)  # after loading, whose temporaries should go back to the system
     description = {
         "run_id": job.start.run_id,
         "identity": job.identity,
