@@ -155,7 +155,7 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    train, keep_mask = StepTrainer.train, fast_lora.keep_mask
+    train, draw_dropped = StepTrainer.train, fast_lora.draw_dropped
 
     def train_and_report(*arguments: Any, **options: Any) -> None:
         train(*arguments, **options)
@@ -167,11 +167,10 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
             torch.distributed.barrier()
         os._exit(0)
 
-    def visible_mask(like: torch.Tensor, dropout: float) -> tuple[torch.Tensor, float]:
-        mask, share = keep_mask(like, dropout)
-        return mask.clone(), share  # the profiler does not see NumPy's memory
+    def draw_visibly(like: torch.Tensor, dropout: float) -> torch.Tensor:
+        return draw_dropped(like, dropout).clone()  # the profiler does not see NumPy's memory
 
-    StepTrainer.train, fast_lora.keep_mask = train_and_report, visible_mask
+    StepTrainer.train, fast_lora.draw_dropped = train_and_report, draw_visibly
     # The profiler misses what gloo's threads free. If no waking thread preempts them, they let go of tensors first.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     profile.__enter__()

@@ -20,7 +20,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from ftrun import records
-from ftrun.launching.supervisor import is_alive
+from ftrun.launching.launcher import is_alive
 from support import tiny
 from support.command import FTRUN, flags, ftrun
 from support.runs import assert_same_run, wait_until

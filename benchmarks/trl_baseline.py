@@ -1,33 +1,43 @@
-"""A plain TRL script, as `speed.py` runs it: the tokens that ftrun would train on, and the same settings."""
+"""A plain TRL script, as `race.py` runs it: the rows that ftrun would train on, and the same settings."""
 
 import json
 import resource
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
-        self.began = self.ended = 0.0
+        self.times: list[float] = []
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.time()
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        # ftrun makes Adam's state before step 1, so TRL's step 1 must not pay for it either.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
+        self.on_step_end()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.ended = time.time()
+        self.times.append(time.time())
 
 
-def main(job: dict[str, Any]) -> None:
+def rows_of(path: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def make_trainer(job: dict[str, Any], watch: Stopwatch) -> SFTTrainer:
     on_cpu, method = not torch.cuda.is_available(), job["method"]
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job["precision"]]
     sharded = {"fsdp": True, "fsdp_config": {"version": 2}} if job["profile"] == "fsdp" else {}
@@ -40,10 +50,11 @@ def main(job: dict[str, Any]) -> None:
         learning_rate=job["learning_rate"],
         lr_scheduler_type="constant",
         weight_decay=0.01,
-        max_length=2048,
-        save_strategy="no",
         report_to="none",
-        **{"train_sampling_strategy": "sequential"} | sharded | job["options"],
+        ddp_find_unused_parameters=False,
+        **{"train_sampling_strategy": "sequential", "max_length": 2048, "save_strategy": "no"}
+        | sharded
+        | job["options"],
     )
     if sharded and on_cpu:
         from accelerate.state import PartialState
@@ -62,24 +73,53 @@ def main(job: dict[str, Any]) -> None:
     trainer = SFTTrainer(
         model,
         arguments,
-        train_dataset=Dataset.from_list([json.loads(line) for line in Path(job["tokens"]).read_text().splitlines()]),
+        train_dataset=Dataset.from_list(rows_of(job["rows"])),
         processing_class=AutoTokenizer.from_pretrained(job["model"]),
         peft_config=None if method == "full" else adapter,
-        callbacks=[watch := Stopwatch()],
+        callbacks=[watch],
     )
-    trainer.train()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 if on_cpu else torch.cuda.max_memory_reserved()
     assert trainer.is_fsdp_enabled == bool(sharded)
-    trainer.model.eval()
+    return trainer
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, rows: list[dict[str, Any]]) -> float:
+    model.eval()
     total = count = 0.0
-    for row in map(json.loads, Path(job["held_out"]).read_text().splitlines()):
-        input_ids, labels = (torch.tensor([row[key]], device=arguments.device) for key in ("input_ids", "labels"))
+    for row in rows:
+        input_ids, labels = (torch.tensor([row[key]], device=model.device) for key in ("input_ids", "labels"))
         targets = int((labels[:, 1:] != -100).sum())
-        with torch.no_grad():
-            total += float(trainer.model(input_ids=input_ids, labels=labels).loss) * targets
+        total += float(model(input_ids=input_ids, labels=labels).loss) * targets
         count += targets
+    return total / count
+
+
+def save_servable(trainer: SFTTrainer, job: dict[str, Any]) -> None:
+    """What ftrun leaves: a merged model in the base's own type, beside its adapter."""
+    model, output = trainer.model, job["output"]
+    if job["method"] != "full":
+        model.save_pretrained(f"{output}/adapter")
+        model = model.merge_and_unload()
+    model.to(AutoConfig.from_pretrained(job["model"]).dtype).save_pretrained(output)
+    trainer.processing_class.save_pretrained(output)
+
+
+def main(job: dict[str, Any]) -> None:
+    trainer = make_trainer(job, watch := Stopwatch())
+    trainer.train()
+    on_gpu = torch.cuda.is_available()
+    result = {
+        "began": watch.times[0],
+        "steps": [end - start for start, end in pairwise(watch.times)],
+        "peak": torch.cuda.max_memory_reserved()
+        if on_gpu
+        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    }
+    if "held_out" in job:
+        result["held_out"] = held_out_loss(trainer.model, rows_of(job["held_out"]))
     if trainer.is_world_process_zero():
-        result = {"seconds": watch.ended - watch.began, "began": watch.began, "peak": peak, "held_out": total / count}
+        if job.get("save"):
+            save_servable(trainer, job)
         Path(job["output"], "result.json").write_text(json.dumps(result))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -63,6 +63,16 @@ def model_folder(settings: Settings, *, weights: bool = True) -> Path:
     return folder
 
 
+def init_adapter_folder(settings: Settings, *, weights: bool = True) -> Path | None:
+    if not settings.init_adapter:
+        return None
+    folder = fetch(settings.init_adapter, settings.cache_folder, weights=weights)
+    if not (folder / "adapter_config.json").is_file():
+        hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+        raise UserError(f"--init-adapter: {settings.init_adapter} has no adapter_config.json.{hint}")
+    return folder
+
+
 def load_config(settings: Settings) -> Any:
     from transformers import AutoConfig
 

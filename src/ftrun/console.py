@@ -60,6 +60,14 @@ def size(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 @contextmanager
 def progress(stage: str, total: int | None, *, unit: str = "", done: int = 0) -> Iterator[Advance]:
     """A bar on a terminal; in a log, a line now and then, and for every update with a `detail`.

@@ -43,8 +43,7 @@ def write(location: str, content: bytes) -> None:
         return write_atomically(Path(location), content)
     from ftrun.storage import s3
 
-    with s3.explained(location):
-        s3.filesystem().pipe_file(location, content)
+    s3.write_bytes(location, content)
 
 
 def delete(location: str) -> None:
@@ -52,5 +51,4 @@ def delete(location: str) -> None:
         return Path(location).unlink(missing_ok=True)
     from ftrun.storage import s3
 
-    with s3.explained(location):
-        s3.filesystem().rm_file(location)
+    s3.remove(location)

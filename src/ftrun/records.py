@@ -59,10 +59,16 @@ def close_record(output: Path, state: str, **changes: Any) -> None:
     write_report(output / "run")
 
 
-def record_failure(output: Path, message: str) -> None:
-    """A run that failed before it began, or after its export, leaves the record that is there alone."""
-    record = read_record(output)
-    if record and record["state"] in ("training", "exporting"):
+def record_failure(output: Path, message: str, known: dict[str, Any]) -> None:
+    """A start that failed before it began, or after its export, leaves the record that is there alone.
+
+    With no record yet, the report is made from what is `known`.
+    """
+    from ftrun.report import write_report
+
+    if (record := read_record(output)) is None:
+        write_report(output / "run", known | {"state": "failed", "error": message, "ended": now()})
+    elif record["state"] in ("training", "exporting"):
         steps = read_lines(output, METRICS)
         close_record(output, "failed", error=message, step=steps[-1]["step"] if steps else 0)
 

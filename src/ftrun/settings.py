@@ -224,6 +224,11 @@ class Settings(
         return self.method == "qlora" if self.quant_4bit is None else self.quant_4bit
 
     @property
+    def effective_method(self) -> str:
+        """QUANT_4BIT decides between lora and qlora."""
+        return "qlora" if self.quantized else "lora" if self.uses_adapter else "full"
+
+    @property
     def peak_learning_rate(self) -> float:
         default = 2e-4 if self.uses_adapter else 2e-5
         return default if self.learning_rate is None else self.learning_rate

@@ -7,11 +7,11 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ftrun import console, records
+from ftrun import console
 from ftrun.cli.parsing import Parser, add_settings, collect_garbage_seldom, settings_from
 from ftrun.errors import Stopped, UserError
 from ftrun.input_checks import check_inputs
@@ -63,7 +63,7 @@ def fail_alone(job: "Job | None", rank: Rank, failure: Failure) -> None:
     """What `ftrun train` does about a failure, for a worker under another launcher."""
     console.error(failure.message)
     if job and rank.index == 0:
-        records.record_failure(job.settings.local_output, failure.message)
+        job.record_failure(failure.message)
     if job and failure.kind == "out_of_memory":
         from ftrun.launching.job import remember_out_of_memory
 
@@ -84,9 +84,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     rank.listen()
     with rank.own_console(), ExitStack() as resources:
         try:
+            if rank.control:
+                with redirect_stdout(sys.stderr):
+                    import ftrun.training.session  # noqa: F401 (the slow imports, while `ftrun train` plans)
+                rank.wait_for_instructions()
             parser = Parser(prog="python -m ftrun.worker", description="One rank of a run.")
             add_settings(parser)
-            work(settings_from(parser.parse_args(argv)), rank, resources)
+            work(settings_from(parser.parse_args(rank.instructions.get("flags", argv))), rank, resources)
         except Stopped as stop:
             rank.report(outcome="stopped", message=str(stop))
             if not rank.control:

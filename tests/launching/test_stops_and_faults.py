@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import ftrun as package
-from ftrun.launching.supervisor import is_alive
+from ftrun.launching.launcher import is_alive
 from support.command import FTRUN, flags, ftrun, run
 from support.runs import assert_engine, assert_same_run, faults, metrics_of, record_of, wait_until, workers
 

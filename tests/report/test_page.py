@@ -155,7 +155,7 @@ def test_text_stays_text_and_nothing_is_fetched(report):
         ({"profile": "zero3"}, "the zero3 profile shards"),
         ({"starts": [START | {"profile": "fsdp"}, START]}, "the fsdp profile shards"),
         ({"settings": {"sample_replies": 0}}, "--sample-replies is 0"),
-        ({"state": "stopped"}, "they are recorded when training has finished"),
+        ({"state": "stopped"}, "the run ended before any was made"),
     ],
 )
 def test_it_says_why_there_are_no_replies(report, changes, reason):
@@ -165,7 +165,7 @@ def test_it_says_why_there_are_no_replies(report, changes, reason):
 
 def test_a_failure_before_the_first_step(tmp_path):
     records.write_record(tmp_path, {"run_id": "abc", "state": "training"})
-    records.record_failure(tmp_path, "rank 1 died.\nSee its log.")
+    records.record_failure(tmp_path, "rank 1 died.\nSee its log.", {})
     page = Page((tmp_path / "run" / "report.html").read_text())
     assert "Failed at step 0" in page.text and "No step was completed" in page.text
     assert page.root.find(".//pre").text == "rank 1 died.\nSee its log."

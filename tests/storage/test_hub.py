@@ -9,7 +9,8 @@ from huggingface_hub import constants
 from ftrun.cli import main
 from ftrun.errors import FtrunError, UserError
 from ftrun.settings import Settings
-from ftrun.storage import check_destination, deliver, push_to_hub, verify
+from ftrun.storage import check_destination, deliver, verify
+from ftrun.storage.publishing import push_to_hub
 from support.hub_server import READ_TOKEN, TOKEN, Hub
 from support.outputs import MODEL, OTHER_MODEL, make_output, write_files
 

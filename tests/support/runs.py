@@ -22,7 +22,7 @@ ENGINES = {"single": "none", "ddp": "ddp", "fsdp": "fsdp", "zero3": "deepspeed",
 def faults(*wanted):
     """The environment that plants faults. Each is a dict:
 
-    where    at (step, save, upload, trial, restore, export), rank, step, once (a path that remembers it)
+    where    at (planning, step, save, upload, trial, restore, export), rank, step, once (a path that remembers it)
     what     touch (a path, which gets the pid), wait_for (a path), signal ("SIGTERM SIGTERM"), sleep (seconds),
              fail (out_of_memory, disk_full or any message), spoil_weights, drop_moments
     """

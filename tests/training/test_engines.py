@@ -52,6 +52,36 @@ def test_other_architectures_match_the_plain_loop(job, tmp_path, architecture, m
     assert ("Micro-batches are padded" in result.output) == (architecture == "mamba")
 
 
+@pytest.mark.parametrize(("method", "profile"), [("lora", "ddp"), ("full", "fsdp"), ("lora", "zero3")])
+def test_a_long_shared_prompt_changes_nothing_under_sharding(job, tmp_path, method, profile):
+    rows = [row | {"instruction": "red green blue " * 9 + row["instruction"]} for row in tiny.make_rows(17)]
+    settings = job | {"method": method, "shuffle": False, "micro_batch_tokens": 256}
+    settings["dataset_dir"] = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    workers(2, **settings, profile=profile, recompute_layers=1, output_dir=(output := tmp_path / "out"))
+    assert_engine(output, profile, 2)
+    assert_matches(output, plain_loop(settings))
+    assert record_of(output)["paths"]["shared_prefixes"]
+
+
+@pytest.mark.parametrize(("method", "profile"), [("lora", "ddp"), ("full", "fsdp"), ("full", "zero3")])
+def test_compiling_changes_nothing_or_steps_aside(job, tmp_path, method, profile):
+    settings = job | {"method": method, "shuffle": False}
+    result = workers(
+        2, **settings, profile=profile, trainer='{"torch_compile_backend": "aot_eager"}', output_dir=tmp_path
+    )
+    assert_engine(tmp_path, profile, 2)
+    assert_matches(tmp_path, plain_loop(settings))
+    assert record_of(tmp_path)["compiled"] == ("is not compiled" not in result.output) == (profile != "zero3")
+
+
+def test_a_dequantized_merge_rounds_only_the_layers_that_training_quantised(job, tmp_path):
+    settings = job | {"model_dir": tiny.make_model(tmp_path / "model", "mamba"), "merge_base": "dequantized"}
+    workers(**settings, output_dir=tmp_path / "out")
+    before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("model", "out"))
+    changed = {name.split(".")[-2] for name in before if not before[name].equal(after[name])}
+    assert changed == {"in_proj"}
+
+
 @pytest.mark.parametrize("profile", ["ddp", "zero3"])
 def test_the_stock_paths_give_the_same(job, tmp_path, profile):
     settings = job | {"method": "lora", "shuffle": False}

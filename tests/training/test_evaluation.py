@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from support import tiny
 from support.reference import examples_in, summed_loss, target_count
-from support.runs import metrics_of, record_of, workers
+from support.runs import faults, metrics_of, record_of, workers
 
 pytestmark = pytest.mark.launch
 
@@ -43,6 +43,22 @@ def test_the_best_step_is_exported_and_the_run_ends_early(job, tmp_path, profile
     assert record_of(output)["exported_step"] == best["step"]
     assert plain_loss(output, rows) == pytest.approx(best["loss"], abs=1e-4)
     assert "Nothing to do" in workers(2, **settings, output_dir=output).output
+
+
+def test_a_stopped_runs_report_has_the_replies_from_before(job, tmp_path):
+    planted = faults({"at": "step", "step": 2, "signal": "SIGTERM"})
+    workers(expect=75, env=planted, **job, eval_fraction=0.1, output_dir=tmp_path)
+    samples = record_of(tmp_path)["samples"]
+    assert [list(sample) for sample in samples] == [["prompt", "expected", "before"]] * 2
+    assert (tmp_path / "run/report.html").read_text().count("training has not finished") == 2
+
+
+def test_a_failure_before_step_1_has_a_report_and_is_not_in_the_next_starts_way(job, tmp_path):
+    workers(expect=1, env=faults({"at": "trial", "fail": "the fan fell off"}), **job, output_dir=tmp_path)
+    page = (tmp_path / "run/report.html").read_text()
+    assert "the fan fell off" in page and "Training examples by length" in page
+    workers(**job, output_dir=tmp_path)
+    assert "the fan fell off" not in (tmp_path / "run/report.html").read_text()
 
 
 def test_asking_for_the_best_with_nothing_held_out_is_refused(job, tmp_path):

@@ -6,26 +6,40 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from ftrun import Settings, UserError
+from ftrun.layers import linear_layers
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
 from ftrun.training import adapters, fast_lora
 from ftrun.training.batches import collate
+from ftrun.training.compiling import compile_layers
 from ftrun.training.forward import Paths, Scorer
 from ftrun.training.group import Group
 from ftrun.training.model import decoder_layers, open_model, unlearned_tokens
+from ftrun.training.passes import Passes
 from ftrun.training.placement import Placement
 from ftrun.training.probe import choose_paths, why_not_varlen
 from support import tiny
 from support.reference import summed_loss
 
 CPU = torch.device("cpu")
-FAST = Paths(flat=True, chunked_loss=True, fast_lora=True)
+FAST = Paths(flat=True, chunked_loss=True, fast_lora=True, shared_prefixes=True)
 chance = np.random.RandomState(0)
 EXAMPLES = [
     (tokens := chance.randint(3, 300, length), np.where(np.arange(length) < length // 2, -100, tokens))
     for length in (40, 3, 23)
+]
+# A prefix that reaches into the targets, a shorter one, one example that is all prefix, and a repeat.
+SHARING = [
+    *EXAMPLES,
+    *((tokens := np.append(EXAMPLES[0][0][:shared], chance.randint(3, 300, 6)), tokens) for shared in (30, 9)),
+    (EXAMPLES[2][0][:7], EXAMPLES[2][0][:7]),
+    EXAMPLES[1],
 ]
 
 
@@ -44,7 +58,7 @@ def folders(tmp_path_factory):
 def build(folder, device=CPU, dtype=torch.float32, **given):
     settings = Settings(**{"model_dir": folder, "method": "lora", "lora_dropout": 0} | given)
     model = base = open_model(settings)
-    linear = set(adapters.linear_layers(base).values()) if settings.quantized else set()
+    linear = set(linear_layers(base).values()) if settings.quantized else set()
     if settings.uses_adapter:
         model = adapters.add_adapter(base, settings, [])
         for name, parameter in model.named_parameters():
@@ -66,7 +80,8 @@ def gradients(model, loss):
 def probed(model, scorer, longest=40, device=CPU):
     @torch.no_grad()
     def token_losses(examples):
-        return model.eval()(micro_batch=collate(examples, device, padded=not scorer.paths.flat))["token_losses"]
+        batch = collate(examples, device, padded=not scorer.paths.flat, share_prefixes=scorer.paths.shared_prefixes)
+        return model.eval()(micro_batch=batch)["token_losses"]
 
     return choose_paths(scorer, token_losses, EXAMPLES, longest, Group(device=device))
 
@@ -76,16 +91,49 @@ def probed(model, scorer, longest=40, device=CPU):
 def test_loss_and_gradients_are_the_stock_models(folders, monkeypatch, architecture, method):
     monkeypatch.setitem(LOGITS_IN_A_CHUNK, "cpu", 320 * 7)
     model, scorer = build(folders(architecture), method=method)
-    expected = sum(summed_loss(model, example) for example in EXAMPLES)
+    expected = sum(summed_loss(model, example) for example in SHARING)
     expected_gradients = gradients(model, expected)
     scorer.use(FAST)
-    loss = model(micro_batch=collate(EXAMPLES, CPU, padded=False))["loss"]
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert (gradients(model, loss) - expected_gradients).norm() < 1e-4 * expected_gradients.norm()
+    for share, spared in ((False, 0), (True, 30 + 9 + 7 + 3)):
+        batch = collate(SHARING, CPU, padded=False, share_prefixes=share)
+        assert batch.input_ids.numel() == sum(batch.lengths) - spared
+        loss = model(micro_batch=batch)["loss"]
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+        assert (gradients(model, loss) - expected_gradients).norm() < 1e-4 * expected_gradients.norm()
     assert bool(scorer.lora_layers) == (method == "qlora" or (method == "lora" and architecture != "gpt2"))
 
 
-def test_fast_dropout_has_the_right_rate_and_gradients():
+@given(st.lists(st.lists(st.sampled_from([1, 2, 257]), min_size=2, max_size=6), min_size=1, max_size=8))
+@hypothesis_settings(derandomize=True, deadline=None)
+def test_each_distinct_prefix_is_computed_once(rows):
+    batch = collate([(np.array(row), np.array(row)) for row in rows], CPU, padded=False, share_prefixes=True)
+    prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    if len(set(prefixes)) > 0.95 * len(prefixes):
+        assert batch.spread is None and batch.input_ids.numel() == len(prefixes)
+        return
+    computed = [prefixes[place] for place in batch.distinct]
+    assert sorted(computed) == sorted(set(prefixes))
+    assert [computed[place] for place in batch.spread] == prefixes
+    assert batch.input_ids[0].tolist() == [prefix[-1] for prefix in computed]
+    assert batch.position_ids[0].tolist() == [len(prefix) - 1 for prefix in computed]
+    scored = [(*computed[place], target) for place, target in zip(batch.scored, batch.targets.tolist(), strict=True)]
+    assert scored == [prefix for prefix in prefixes if len(prefix) > 1]
+
+
+@pytest.mark.parametrize("dropout", [0.05, 0.5, 0.9])
+def test_dropout_drops_each_element_independently_at_its_rate(dropout):
+    torch.manual_seed(0)
+    ones = torch.ones(1000, 1000)
+    first, second = (fast_lora.without(fast_lora.draw_dropped(ones, dropout), ones) == 0 for _ in range(2))
+    assert first.float().mean().item() == pytest.approx(dropout, abs=2e-3)
+    for one, other in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert (one & other).float().mean().item() == pytest.approx(dropout**2, abs=2e-3)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_fast_dropout_has_the_right_gradients(monkeypatch, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr(fast_lora, "draw_dropped", lambda like, dropout: torch.rand(like.shape) < dropout)
     inputs, down, up = (
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5, 6), (2, 6), (4, 2))
     )
@@ -93,15 +141,15 @@ def test_fast_dropout_has_the_right_rate_and_gradients():
     torch.manual_seed(0)
     output = fast_lora.LoraFunction.apply(inputs, down, up, weight, None, lambda same: same, 2.0, 0.25)
     torch.manual_seed(0)
-    keep, _ = fast_lora.keep_mask(inputs, 0.25)
+    keep = torch.ones(10, 6)
+    keep = fast_lora.drop_(keep, fast_lora.draw_dropped(keep, 0.25)).view(2, 5, 6)
+    assert 0 < keep.mean() < 1
     expected = inputs @ weight.T + 2.0 * (inputs * keep / 0.75) @ down.T @ up.T
     torch.testing.assert_close(output, expected)
     for ours, theirs in zip(
         *(torch.autograd.grad(y.square().sum(), (inputs, down, up)) for y in (output, expected)), strict=True
     ):
         torch.testing.assert_close(ours, theirs)
-    keep, share = fast_lora.keep_mask(torch.empty(1_000_000), 0.05)
-    assert keep.float().mean().item() == pytest.approx(0.95, abs=1e-3) == share
 
 
 def test_recomputing_repeats_the_dropout_mask(folders):
@@ -123,8 +171,43 @@ def test_the_probe_keeps_every_path_that_agrees(folders):
 def test_the_probe_catches_a_layer_that_mixes_examples(folders, capsys):
     model, scorer = build(folders("llama"))
     scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
-    assert probed(model, scorer) == replace(FAST, flat=False)
+    assert probed(model, scorer) == replace(FAST, flat=False, shared_prefixes=False)
     assert "Micro-batches are padded: the fast path's losses differed" in capsys.readouterr().err
+
+
+def test_the_probe_mixes_examples_even_if_all_rows_begin_alike(folders, monkeypatch):
+    model, scorer = build(folders("llama"))
+    scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    rows = [np.append(EXAMPLES[0][0], chance.randint(3, 300, 20)) for _ in range(3)]
+    monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows])
+    assert not probed(model, scorer).flat
+
+
+def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
+    model, scorer = build(folders("llama"))
+
+    def by_row_length(_module, _inputs, output):
+        return output * (1 if output.shape[:2].numel() in (38, 48) else 9)
+
+    scorer.model.model.layers[0].mlp.register_forward_hook(by_row_length)
+    assert probed(model, scorer) == replace(FAST, shared_prefixes=False)
+    assert "is computed for each: the fast path's losses differed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_lengths(folders, method):
+    model, scorer = build(folders("llama"), method=method)
+    scorer.use(FAST)
+    batches = [collate(SHARING[start:], CPU, padded=False, share_prefixes=True) for start in range(5)]
+    expected = [gradients(model, model(micro_batch=batch)["loss"]) for batch in batches]
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    assert compile_layers(scorer.model, {"torch_compile_backend": counter}, SimpleNamespace(engine="none"))
+    counts = []
+    for batch, wanted in zip(batches, expected, strict=True):
+        torch.testing.assert_close(gradients(model, model(micro_batch=batch)["loss"]), wanted)
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]
 
 
 def test_the_probe_catches_an_unknown_rule_for_logits(folders):
@@ -201,9 +284,23 @@ def test_on_cuda_the_fast_paths_give_the_stock_gradients(folders, architecture, 
     device = torch.device("cuda")
     model, scorer = build(folders(architecture), device, torch.bfloat16, method=method)
     paths = probed(model, scorer, device=device)
-    assert paths.flat and paths.chunked_loss
+    assert paths.flat and paths.chunked_loss and paths.shared_prefixes
     assert paths.varlen_attention == (torch.cuda.get_device_capability()[0] >= 8)
-    expected = gradients(model.train(), model(micro_batch=collate(EXAMPLES, device, padded=True))["loss"])
+    expected = gradients(model.train(), model(micro_batch=collate(SHARING, device, padded=True))["loss"])
     scorer.use(paths)
-    found = gradients(model, model(micro_batch=collate(EXAMPLES, device, padded=False))["loss"])
+    found = gradients(model, model(micro_batch=collate(SHARING, device, padded=False, share_prefixes=True))["loss"])
     assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(("free", "heaviest_tried"), [(1.5, True), (3, False)])
+def test_on_a_cpu_the_heaviest_micro_batch_is_tried_unless_memory_is_ample(free, heaviest_tried):
+    class Source(list):
+        lengths = np.array([30, 20, 10])
+
+    plan = SimpleNamespace(device="cpu", peak_bytes_per_device=1, free_bytes_per_device=free)
+    plan.micro_batch_tokens, plan.global_batch_size = 50, 8
+    engine = SimpleNamespace(plan=plan, group=SimpleNamespace(device=CPU), dtypes=dict, drop_gradients=list)
+    passes, tried = Passes(engine, SimpleNamespace(paths=Paths(flat=True, shared_prefixes=True)), None), []
+    passes.learn = lambda share, **_: tried.extend(batch.input_ids.numel() for batch in share.micro_batches)
+    passes.try_heaviest(Source((np.ones(length, int),) * 2 for length in Source.lengths))
+    assert tried == ([2, 50] if heaviest_tried else [2])

@@ -31,10 +31,10 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         names += ["lora_dropout"] + ([] if settings.init_adapter else ["lora_rank", "lora_alpha", "lora_targets"])
     if settings.quantized:
         names += ["quant_type", "double_quant"]
-    adapter = settings.init_adapter and base_model.fetch(settings.init_adapter, settings.cache_folder)
+    adapter = base_model.init_adapter_folder(settings)
     steered = data.eval and (settings.export_best or settings.early_stopping)
     return settings.model_dump(mode="json", include=set(names)) | {
-        "method": "qlora" if settings.quantized else "lora" if settings.uses_adapter else "full",
+        "method": settings.effective_method,
         "learning_rate": settings.peak_learning_rate,
         "shuffle_seed": settings.order_seed,
         "global_batch_size": schedule.global_batch_size,

@@ -7,7 +7,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from ftrun.cli.parsing import add_settings, settings_from
-from ftrun.console import size
+from ftrun.console import counted, size
 from ftrun.input_checks import check_inputs, warn_of_ignored
 from ftrun.settings import Settings
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         hardware = detect_hardware(settings.nodes or 1)
     else:
         hardware = parse_hardware(arguments.hardware)
-    job = plan_job(settings, hardware, dataset_optional=True)
+    job = plan_job(settings, hardware)
     command = shlex.join(job.command)
     if arguments.json:
         print(json.dumps(plan_as_dict(job.plan) | {"steps": job.steps, "command": command}, indent=2))
@@ -48,8 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def rows(plan: "Plan", settings: Settings, hardware: "Hardware", steps: int | None) -> list[tuple[str, str]]:
-    from ftrun.planning.placement import counted
-
     devices = f"{hardware.devices_per_node} x {hardware.name}" if plan.device == "cuda" else "a CPU"
     unit = "a GPU" if plan.device == "cuda" else "a rank"
     gathered = ", weights kept gathered" if plan.keep_gathered else ""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ftrun import base_model
+from ftrun import base_model, console
 from ftrun.data import summary
 from ftrun.data.building import Build
 from ftrun.data.encoding import Encoder
@@ -68,7 +68,7 @@ def prepare(settings: Settings, *, needed: int | None = None) -> Prepared:
     warnings = summary.warnings(format, whole, max_length)
     if held_out is not None:
         if not settings.eval_dataset:
-            notes.append(f"Held out as the validation split: {summary.some([file.name for file in files.eval])}.")
+            notes.append(f"Held out as the validation split: {console.some([file.name for file in files.eval])}.")
         warnings += [f"held-out data: {text}" for text in summary.row_warnings(held_out, max_length)]
         if capped and len(held_out) == STREAMED_VALIDATION_EXAMPLES:
             notes.append(f"When streaming, evaluation uses the validation split's first {len(held_out):,} examples.")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ftrun import console
+from ftrun.console import counted, some
 from ftrun.data.formatting import Format
 from ftrun.data.store import Examples, place
 from ftrun.data.templates import FIXED_DATE
@@ -20,10 +21,6 @@ ROW_WARNINGS = {
     "words_lost": "{rows} trained without some of a reply's words, which the chat template leaves out or changes",
     "tools_lost": "{rows} trained without the list of tools, which the chat template leaves out",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def stats(format: Format, whole: Examples, train: Examples, held_out: Examples | None, limit: int) -> dict[str, Any]:
@@ -43,10 +40,6 @@ def stats(format: Format, whole: Examples, train: Examples, held_out: Examples |
         "max_seq_len": limit,
         "histogram": {"edges": edges.tolist(), "counts": np.histogram(train.lengths, edges)[0].tolist()},
     }
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def notes(format: Format, examples: Examples, left_out: list[str], limit: int) -> list[str]:

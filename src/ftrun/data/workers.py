@@ -1,6 +1,5 @@
 """Spreads a function over all cores, keeping the order and a bounded amount of work in flight."""
 
-import math
 import multiprocessing
 import os
 import signal
@@ -10,26 +9,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from ftrun.errors import FtrunError
+from ftrun.planning.hardware import usable_cores
 
 # Small data is done before workers would have started.
 BATCHES_BEFORE_FORKING = 4
 
 _function: Callable[[Any], Any]
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container sees all the host's cores, whatever its quota. With no quota the file is absent or says "max".
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def in_order(function: Callable[[Any], Any], jobs: Iterator[tuple[Any, Any]]) -> Generator[tuple[Any, Any], None, None]:

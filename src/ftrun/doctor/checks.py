@@ -13,13 +13,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from ftrun import __version__
-from ftrun.console import size
+from ftrun.console import counted, size
 from ftrun.doctor.children import Ranks, answer_of, given_ranks, local_ranks, run_trial
 from ftrun.doctor.findings import Finding, Status
 from ftrun.errors import FtrunError
 from ftrun.launching.cluster import in_step
 from ftrun.planning.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
-from ftrun.planning.placement import counted
 from ftrun.settings import Settings, is_s3
 
 TESTED = {

@@ -10,11 +10,10 @@ from typing import IO, NamedTuple
 
 from ftrun.errors import FtrunError, UserError
 from ftrun.launching import cluster
-from ftrun.launching.command import free_port
+from ftrun.launching.command import DEFAULT_HEAD_PORT, free_port
 from ftrun.planning.hardware import Hardware, slurm_number
 from ftrun.settings import Settings
 
-DEFAULT_PORT = 29500
 START_UP_SECONDS = 60
 ANSWER = "ftrun-doctor: "
 
@@ -47,7 +46,7 @@ def given_ranks(settings: Settings, hardware: Hardware) -> Ranks:
         raise UserError("--nodes needs --head-address, and the same command on each node with its --node-rank.")
     each = settings.num_processes // nodes if settings.num_processes else hardware.devices_per_node
     here = [variables(settings.node_rank * each + local, local, nodes * each) for local in range(each)]
-    return Ranks(nodes * each, here).meeting_at(settings.head_address, settings.head_port or DEFAULT_PORT)
+    return Ranks(nodes * each, here).meeting_at(settings.head_address, settings.head_port or DEFAULT_HEAD_PORT)
 
 
 def local_ranks(count: int) -> Ranks:

@@ -97,7 +97,7 @@ def write_records(folder: Path, base: Path, trained: TrainedModel, probe: dict[s
         }
         | {name: summary.get(name) for name in ("global_batch_size", "precision", "profile", "world_size")}
     )
-    method = METHODS["qlora" if settings.quantized else "lora" if settings.uses_adapter else "full"]
+    method = METHODS[settings.effective_method]
     data = ", ".join(_code(source if could_be_hub_id(source) else Path(source).name) for source in settings.dataset_dir)
     write_card(
         folder,

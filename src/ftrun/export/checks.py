@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ftrun import console
-from ftrun.base_model import fetch, model_folder
+from ftrun.base_model import init_adapter_folder, model_folder
+from ftrun.data.schemas import IGNORED
 from ftrun.errors import FtrunError
 from ftrun.export.architecture import skeleton_of
 from ftrun.export.loading import load_model
@@ -19,6 +20,15 @@ from ftrun.export.trained import Probe, TrainedModel
 
 # How far two computations of one loss may differ: this share of it, or of 1 if it is smaller.
 LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
+
+
+def check_weights(exported: StoredModel, base: StoredModel, changes: Changes, trained: TrainedModel) -> int:
+    if not exported.quantization:
+        check_shapes(exported)
+        check_finite(exported)
+    if trained.settings.save_mode == "merged" and must_have_learned(trained):
+        check_changed(exported, base, changes)
+    return len(exported.tensors)
 
 
 def check_shapes(model: StoredModel) -> None:
@@ -65,8 +75,8 @@ def check_adapter(folder: Path, trained: TrainedModel) -> int:
 
 
 def _adapter_has_moved(weights: Mapping[str, torch.Tensor], trained: TrainedModel) -> bool:
-    if trained.settings.init_adapter:
-        _, start = read_adapter(fetch(trained.settings.init_adapter, trained.settings.cache_folder))
+    if folder := init_adapter_folder(trained.settings):
+        _, start = read_adapter(folder)
         return any(name not in start or not start[name].to(now.dtype).equal(now) for name, now in weights.items())
     # One factor of a new adapter starts at zero.
     return any(tensor.any() for name, tensor in weights.items() if name.endswith(("lora_B.weight", "embedding_A")))
@@ -129,7 +139,7 @@ def probe_loss(model: Any, probe: Probe) -> float:
         logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, :-1]
         targets = torch.tensor(labels[1:], device=logits.device)
         total += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").item()
-        count += int((targets != -100).sum())
+        count += int((targets != IGNORED).sum())
     return total / max(count, 1)
 
 

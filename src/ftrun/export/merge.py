@@ -13,6 +13,7 @@ from ftrun.export.lora import CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
 from ftrun.files import read_json
+from ftrun.layers import linear_layers
 from ftrun.settings import Settings
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -54,7 +55,8 @@ def rows_needed(base: StoredModel, config: dict[str, Any], weights: dict[str, to
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
     """The base with `rows` tokens and the edits; with `quantized_as`, the base as its 4-bit copy computes."""
     resized = base.vocabulary if rows != base.vocab_rows else []
-    quantized = _quantized_parameters(skeleton_of(base.folder, quantized_as)) if quantized_as else set()
+    linears = linear_layers(skeleton_of(base.folder, quantized_as)) if quantized_as else ()
+    quantized = {f"{name}.weight" for name in linears}
 
     def value(name: str, dtype: torch.dtype) -> torch.Tensor:
         edit = edits.get(name, Edit())
@@ -83,19 +85,6 @@ def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
     # New rows start at the mean of the old, as in transformers.
     mean = sum(block.float().sum(0) for block in weight.split(1024)) / len(weight)
     return torch.cat([weight, torch.as_tensor(mean).to(weight.dtype).expand(rows - len(weight), *weight.shape[1:])])
-
-
-def _quantized_parameters(model: Any) -> set[str]:
-    from transformers.pytorch_utils import Conv1D
-    from transformers.quantizers.base import HfQuantizer
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
-    kept = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
-    return {
-        f"{name}.weight"
-        for name, module in model.named_modules()
-        if (type(module) is torch.nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, kept)
-    }
 
 
 def _through_4_bits(weight: torch.Tensor, settings: Settings, *, transposed: bool) -> torch.Tensor:

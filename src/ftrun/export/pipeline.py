@@ -3,7 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,7 @@ def export_model(
     """Write the model into `folder` and return a report. If a check fails, what was there stays as it was."""
     settings, format = trained.settings, trained.format
     base = StoredModel(model_folder(settings), settings)
+    check_seconds: list[float] = []
     with staged(folder) as staging:
         token_ids = changed_token_ids(settings, trained.tokenizer, format)
         for name, alone in _tokenizer_folders(settings).items():
@@ -93,22 +96,19 @@ def export_model(
         if settings.uses_adapter:
             adapter = staging if settings.save_mode == "adapter" else staging / "adapter"
             _write_adapter(trained, adapter)
-            tensors += checks.check_adapter(adapter, trained)
+            with _timed(check_seconds):
+                tensors += checks.check_adapter(adapter, trained)
         if settings.save_mode != "adapter":
             changes = _changes(trained, base, adapter)
             digests = write_weights(base, changes, staging, settings, token_ids)
-            exported = StoredModel(staging, settings)
-            if not exported.quantization:
-                checks.check_shapes(exported)
-                checks.check_finite(exported)
-            if settings.save_mode == "merged" and checks.must_have_learned(trained):
-                checks.check_changed(exported, base, changes)
-            tensors += len(exported.tensors)
 
-        if settings.save_mode == "merged":
-            probe = checks.check_loss(trained, staging, None, changes, base.dtype)
-        else:
-            probe = checks.check_loss(trained, staging if changes else base.folder, adapter, None, base.dtype)
+        with _timed(check_seconds):
+            if changes:
+                tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
+            if settings.save_mode == "merged":
+                probe = checks.check_loss(trained, staging, None, changes, base.dtype)
+            else:
+                probe = checks.check_loss(trained, staging if changes else base.folder, adapter, None, base.dtype)
         write_records(staging, base.folder, trained, probe)
         report = {
             "save_mode": settings.save_mode,
@@ -117,6 +117,7 @@ def export_model(
             "dtype": str(base.dtype).removeprefix("torch."),
             "probe": probe,
             "tensors_checked": tensors,
+            "check_seconds": round(sum(check_seconds), 3),
             "bytes": sum(LocalStore(staging).sizes().values()),
         }
         if on_checked:
@@ -124,6 +125,13 @@ def export_model(
         records = describe(folder, [name for name in RUN_RECORDS if (folder / name).is_file()], {})
         commit(staging, trained.run_id, trained.step, digests, records)
     return report
+
+
+@contextmanager
+def _timed(seconds: list[float]) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    seconds.append(time.monotonic() - began)
 
 
 def _changes(trained: TrainedModel, base: StoredModel, adapter: Path | None) -> Changes:

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -50,26 +51,28 @@ class Control:
 
     @classmethod
     @contextmanager
-    def created(cls, instructions: dict[str, Any]) -> Iterator["Control"]:
+    def created(cls) -> Iterator["Control"]:
         # In memory where possible, so that a rank can still report a full disk.
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         with (
             tempfile.TemporaryDirectory(prefix="ftrun-", dir=memory) as folder,
-            Path(folder, "instructions.json").open("w") as file,
+            Path(folder, "lock").open("w") as file,
         ):
-            json.dump(instructions, file)
-            file.flush()
             # The kernel drops this lock however its holder dies, which is how the ranks find out.
             fcntl.flock(file, fcntl.LOCK_EX)
             yield cls(Path(folder))
 
-    @property
-    def instructions(self) -> dict[str, Any]:
-        return json.loads((self.folder / "instructions.json").read_bytes())
+    def instruct(self, instructions: dict[str, Any]) -> None:
+        self.write("instructions.json", json.dumps(instructions))
+
+    def wait_for_instructions(self) -> dict[str, Any]:
+        while not (path := self.folder / "instructions.json").exists():
+            time.sleep(0.05)
+        return json.loads(path.read_bytes())
 
     def is_abandoned(self) -> bool:
         try:
-            with (self.folder / "instructions.json").open() as file:
+            with (self.folder / "lock").open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return False

@@ -10,17 +10,18 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from ftrun import base_model, console, finishing, records
+from ftrun import base_model, console, finishing
 from ftrun.errors import FtrunError, Stopped, UserError
 from ftrun.launching import cluster
-from ftrun.launching.command import DEFAULT_HEAD_PORT, threads_per_rank
-from ftrun.launching.control import Control, Failure
-from ftrun.launching.job import Job, command_for, open_job, planner_for, remember_out_of_memory
+from ftrun.launching.command import DEFAULT_HEAD_PORT, placement_of, worker_flags
+from ftrun.launching.control import Failure
+from ftrun.launching.job import Job, open_job, planner_for, remember_out_of_memory
+from ftrun.launching.launcher import Launcher
 from ftrun.launching.lock import claimed
 from ftrun.launching.preflight import announce, check_job, check_settings
-from ftrun.launching.rank import STOP_SIGNALS
+from ftrun.launching.rank import stop_signals
 from ftrun.launching.supervisor import Ending, Supervisor
-from ftrun.planning import Hardware, Plan, detect_hardware, plan_as_dict
+from ftrun.planning import Hardware, detect_hardware, plan_as_dict
 from ftrun.settings import Settings
 
 OUT_OF_MEMORY_RESTARTS = 5
@@ -48,9 +49,8 @@ class StopRequests:
     @contextmanager
     def listening(self) -> Iterator[None]:
         # Only the main thread may handle signals; a caller in another one keeps its own.
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # as under nohup
-        before = {number: signal.signal(number, self) for number in numbers if number not in ignored}
+        numbers = stop_signals() if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self) for number in numbers}
         try:
             yield
         finally:
@@ -65,7 +65,10 @@ def train(settings: Settings) -> finishing.Result:
     with requests.listening():
         check_settings(settings)
         base_model.model_folder(settings)
-        with claimed(settings) if first_node else nullcontext():
+        with (
+            claimed(settings) if first_node else nullcontext(),
+            Launcher.ahead_of_plan(settings) or nullcontext() as waiting,
+        ):
             hardware = replace(detect_hardware(), nodes=settings.nodes or 1)
             job = open_job(settings, planner_for(hardware), sees_output=first_node)
             if job.start.exported and job.plan.nodes == 1:
@@ -74,7 +77,7 @@ def train(settings: Settings) -> finishing.Result:
             check_job(job, sees_output=first_node)
             announce(job)
             requests.launched = True
-            launch_until_ended(job, hardware, requests, started)
+            launch_until_ended(job, hardware, requests, started, waiting)
     return finishing.result_of(settings) if first_node else finishing.Result(settings.output_dir)
 
 
@@ -87,19 +90,26 @@ def with_head(job: Job) -> Job:
     return replace(job, settings=settings.model_copy(update={"head_port": settings.head_port or DEFAULT_HEAD_PORT}))
 
 
-def launch_until_ended(job: Job, hardware: Hardware, requests: StopRequests, started: float) -> None:
+def launch_until_ended(
+    job: Job, hardware: Hardware, requests: StopRequests, started: float, waiting: Launcher | None
+) -> None:
     settings, plan = job.settings, job.plan
     restarts = shrinks = 0
     reason = None
     while True:
-        ending = launch(settings, plan, hardware, requests, {"started": started, "restart_reason": reason})
+        if waiting and not waiting.suits(placement_of(plan), hardware):
+            waiting.close()
+            waiting = None
+        with waiting or Launcher(settings, placement_of(plan), hardware) as launcher:
+            waiting = None
+            ending = run(launcher, replace(job, plan=plan), requests, {"started": started, "restart_reason": reason})
         if ending.outcome == "stopped":
             raise Stopped(ending.message)
         if (failure := ending.failure) is None:
             return
         reason = failure.message
         if not settings.node_rank:
-            records.record_failure(settings.local_output, reason)
+            replace(job, plan=plan).record_failure(reason)
         smaller = remember_out_of_memory(settings, plan) if failure.kind == "out_of_memory" else None
         if requests.reason and (smaller or failure.kind == "lost"):
             raise Stopped(f"{reason}\nA stop was asked for. The same command goes on from the last checkpoint.")
@@ -117,21 +127,20 @@ def launch_until_ended(job: Job, hardware: Hardware, requests: StopRequests, sta
             raise error_for(failure)
 
 
-def launch(
-    settings: Settings, plan: Plan, hardware: Hardware, requests: StopRequests, instructions: dict[str, Any]
-) -> Ending:
-    command = command_for(settings, plan, hardware)
-    print(f"Profile: {plan.profile}\nCommand: {shlex.join(command)}", flush=True)
-    with Control.created(instructions | {"plan": plan_as_dict(plan)}) as control:
-        supervisor = Supervisor(settings=settings, plan=plan, control=control, stop_reason=lambda: requests.reason)
-        try:
-            return supervisor.run(command, threads_per_rank(plan, hardware.cores))
-        except KeyboardInterrupt:
-            if not settings.node_rank:
-                records.record_failure(settings.local_output, "quit by a second Ctrl-C.")
-            raise
-        finally:
-            console.show_cursor()
+def run(launcher: Launcher, job: Job, requests: StopRequests, facts: dict[str, Any]) -> Ending:
+    settings, plan = job.settings, job.plan
+    flags = worker_flags(settings, plan)
+    print(f"Profile: {plan.profile}\nCommand: {shlex.join(launcher.command + flags)}", flush=True)
+    launcher.control.instruct(facts | {"flags": flags, "plan": plan_as_dict(plan)})
+    try:
+        return Supervisor(settings=settings, plan=plan, launcher=launcher, stop_reason=lambda: requests.reason).run()
+    except KeyboardInterrupt:
+        launcher.close()
+        if not settings.node_rank:
+            job.record_failure("quit by a second Ctrl-C.")
+        raise
+    finally:
+        console.show_cursor()
 
 
 def error_for(failure: Failure) -> FtrunError:

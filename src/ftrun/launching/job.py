@@ -3,18 +3,19 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ftrun import console, locations
+from ftrun import console, locations, records
 from ftrun.checkpoints import resume
 from ftrun.checkpoints.identity import identify
 from ftrun.checkpoints.resume import Start
 from ftrun.errors import FtrunError, UserError
 from ftrun.launching import cluster
 from ftrun.launching.command import launch_command
-from ftrun.planning import Hardware, Plan, cheaper, make_plan
+from ftrun.planning import Hardware, Plan, cheaper, make_plan, plan_as_dict
 from ftrun.settings import Settings
 from ftrun.training.steps import Schedule, examples_to_stream, make_schedule
 
@@ -39,6 +40,12 @@ class Job:
     def identity(self) -> dict[str, Any]:
         return identify(self.settings, self.data, self.schedule)
 
+    def record_failure(self, message: str) -> None:
+        known = {"settings": self.settings.model_dump(mode="json"), "plan": plan_as_dict(self.plan)}
+        known |= {"data": self.data.stats}
+        with suppress(OSError):  # the failure itself may be a full disk, and is the one to tell of
+            records.record_failure(self.settings.local_output, message, known)
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -47,10 +54,10 @@ class Preview:
     command: list[str]
 
 
-def plan_job(settings: Settings, hardware: Hardware, *, dataset_optional: bool = True) -> Preview:
-    """What `train` would do, for `plan` and `submit`. It reads no weights."""
+def plan_job(settings: Settings, hardware: Hardware) -> Preview:
+    """What `train` would do, for `plan`. It reads no weights."""
     planner = planner_for(hardware)
-    if dataset_optional and "dataset_dir" not in settings.model_fields_set and not has_default_dataset(settings):
+    if "dataset_dir" not in settings.model_fields_set and not has_default_dataset(settings):
         plan, steps = planner(settings, None), settings.max_steps
     else:
         try:
@@ -60,15 +67,13 @@ def plan_job(settings: Settings, hardware: Hardware, *, dataset_optional: bool =
             start = Start()
         job = assemble(settings, planner, start)
         plan, steps = job.plan, job.schedule.total_steps
-    return Preview(plan, steps, command_for(settings, plan, hardware))
+    return Preview(
+        plan, steps, launch_command(settings, plan, hardware.cores, torchrun=cluster.uses_torchrun(os.environ))
+    )
 
 
 def has_default_dataset(settings: Settings) -> bool:
     return all(map(os.path.exists, settings.dataset_dir))
-
-
-def command_for(settings: Settings, plan: Plan, hardware: Hardware) -> list[str]:
-    return launch_command(settings, plan, hardware.cores, torchrun=cluster.uses_torchrun(os.environ))
 
 
 def planner_for(hardware: Hardware, **launched: Any) -> Planner:

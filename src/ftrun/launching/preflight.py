@@ -1,10 +1,10 @@
 """What can fail is tried before any rank loads the model. `ftrun train` does it, or else the worker."""
 
 from ftrun import console, storage
+from ftrun.console import counted
 from ftrun.input_checks import check_inputs, require_extra, warn_of_ignored
 from ftrun.launching.job import Job
 from ftrun.planning import require_fit
-from ftrun.planning.placement import counted
 from ftrun.settings import Settings
 
 

@@ -1,27 +1,13 @@
-"""The profile files, and what a launcher's variables say about the one that it was given."""
+"""What a launcher's variables say about its profile, and the DeepSpeed config that follows."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ftrun.errors import UserError
 from ftrun.planning.plan import Plan
-from ftrun.planning.profiles import read_mapping
+from ftrun.planning.profiles import ROOT, deepspeed_file, read_mapping
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel has the two config folders inside the package; a checkout has them at its top.
-ROOT = PACKAGE if (PACKAGE / "accelerate_configs").is_dir() else PACKAGE.parent.parent
 DEEPSPEED_FILE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
-
-
-def accelerate_file(profile: str) -> Path:
-    return ROOT / "accelerate_configs" / f"{profile}.yaml"
-
-
-def deepspeed_file(name: str, profile_file: Path | None = None) -> Path:
-    """Accelerate takes the name from the working folder, which is seldom where the profile lies."""
-    folders = [Path.cwd(), *(profile_file.absolute().parents[:2] if profile_file else ()), ROOT]
-    return next((folder / name for folder in folders if (folder / name).is_file()), Path(name))
 
 
 def launcher_deepspeed_config(environ: Mapping[str, str]) -> dict[str, Any] | None:

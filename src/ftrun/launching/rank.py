@@ -21,7 +21,6 @@ from ftrun.errors import FtrunError, Stopped, UserError
 from ftrun.launching import control
 from ftrun.launching.control import FAILURE_KEY, Control, Failure, Status
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 WATCH_SECONDS = 0.25
 QUIT_AT_ONCE = 130
 OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|^MemoryError|CUDA.*out of memory|can't allocate memory")
@@ -38,8 +37,8 @@ class Rank:
         self.nodes = max(1, self.world_size // int(environ.get("LOCAL_WORLD_SIZE", self.world_size)))
         self.attempt = attempt_name(environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
         self.control = Control(Path(environ[control.VARIABLE])) if control.VARIABLE in environ else None
-        self.instructions = self.control.instructions if self.control else {}
-        self.started = self.instructions.get("started", time.time())
+        self.instructions: dict[str, Any] = {}
+        self.started = time.time()
         self.status = Status(self.index, os.getpid())
         self.log: Path | None = None
         self.on_failure: Callable[[Failure], None] = lambda failure: None
@@ -50,11 +49,15 @@ class Rank:
         self._lock = threading.RLock()
 
     def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._on_signal)
+        for number in stop_signals():
+            signal.signal(number, self._on_signal)
         self.report()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def wait_for_instructions(self) -> None:
+        assert self.control
+        self.instructions = self.control.wait_for_instructions()
+        self.started = self.instructions["started"]
 
     def _on_signal(self, number: int, _frame: Any) -> None:
         if number == signal.SIGINT:
@@ -186,6 +189,11 @@ class Rank:
             for descriptor, original in originals.items():
                 os.dup2(original, descriptor)
                 os.close(original)
+
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]
 
 
 def attempt_name(restarts: str = "0") -> str:

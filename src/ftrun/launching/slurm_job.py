@@ -12,8 +12,9 @@ from ftrun import console, records
 from ftrun.cli.parsing import Parser, add_settings, exit_code_of, settings_from
 from ftrun.errors import FtrunError, UserError
 from ftrun.launching import cluster, slurm
+from ftrun.launching.rank import stop_signals
 from ftrun.launching.slurm_settings import MAX_REQUEUES
-from ftrun.launching.slurm_step import STOPPED, Step, handled_signals
+from ftrun.launching.slurm_step import STOPPED, Step
 from ftrun.settings import Settings
 
 CONTROLLER_TRIES, SECONDS_BETWEEN_TRIES = 5, 3.0
@@ -30,7 +31,7 @@ class BatchJob:
         console.say(f"Job {self.id}, start {self.restarts + 1}, on {nodes}. Each node's lines begin with its number.")
         step = Step(self.for_this_start(settings), self.environ)
         # These stay after the step, as Slurm answers a requeue with SIGTERM.
-        for number in handled_signals():
+        for number in stop_signals():
             signal.signal(number, step.note_signal)
         code = step.run(on_sigterm=self.settle_if_ending)
         if code == STOPPED:

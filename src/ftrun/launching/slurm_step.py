@@ -19,8 +19,8 @@ from typing import Any
 from ftrun import cli, console
 from ftrun.errors import FtrunError, Stopped, UserError
 from ftrun.launching import cluster, slurm
-from ftrun.launching.rank import STOP_SIGNALS
-from ftrun.launching.supervisor import die_with_parent
+from ftrun.launching.launcher import die_with_parent
+from ftrun.launching.rank import stop_signals
 from ftrun.settings import Settings
 from ftrun.settings_sources import as_flags, without_settings
 
@@ -48,7 +48,7 @@ class Step:
             raise UserError("srun is not on PATH, so the job's other nodes cannot be used. Add it, or pass --nodes 1.")
         if (allocated := cluster.number(self.environ, "SLURM_JOB_NUM_NODES")) > self.nodes:
             console.warn(f"the run takes {self.nodes} of the job's {allocated} nodes, and the rest stay idle.")
-        before = {number: signal.signal(number, self.note_signal) for number in handled_signals()}
+        before = {number: signal.signal(number, self.note_signal) for number in stop_signals()}
         try:
             with subprocess.Popen(
                 self.command(),
@@ -150,11 +150,6 @@ def inherited(variable: str) -> bool:
     return not NOT_INHERITED.fullmatch(variable)
 
 
-def handled_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
-
-
 def run_task(arguments: list[str]) -> None:
     def put_off(number: int, _frame: Any) -> None:
         """Until `ftrun train` listens, which it does only while it has something to stop."""
@@ -162,13 +157,13 @@ def run_task(arguments: list[str]) -> None:
         timer.daemon = True
         timer.start()
 
-    for number in handled_signals():
+    for number in stop_signals():
         signal.signal(number, put_off)
     print(FIRST_WORDS, flush=True)
     # Every node would say the same about the data and the plan. Errors are never muted.
     console.configure(muted=cluster.number(os.environ, "SLURM_NODEID") > 0)
     code = cli.main(["train", *arguments])
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
     print(LAST_WORDS, code, flush=True)
 

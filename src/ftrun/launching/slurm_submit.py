@@ -76,7 +76,7 @@ def placed(submission: Submission) -> tuple[Settings, Hardware]:
     if gpus is None and hardware.device == "cuda":
         ranks = with_own_profile(settings).num_processes or 0
         gpus = hardware.devices_per_node if submission.hardware else max(1, ranks // nodes)
-        console.say(f"Asking for {gpus} GPU{'s' * (gpus > 1)} on each node; --gpus-per-node sets that.")
+        console.say(f"Asking for {console.counted(gpus, 'GPU')} on each node; --gpus-per-node sets that.")
     layout = {"nodes": nodes}
     if gpus and not settings.num_processes and named_profile(settings) != "single":
         layout["num_processes"] = nodes * gpus

@@ -1,11 +1,7 @@
-"""Runs the launcher once, watches its ranks, and says how they ended. It leaves no process behind."""
+"""Watches a launcher's ranks, and says how they ended."""
 
-import ctypes
-import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,18 +12,15 @@ from typing import Literal
 
 import psutil
 
-from ftrun.launching import control as control_module
 from ftrun.launching.control import FAILURE_KEY, Control, Failure, Status
+from ftrun.launching.launcher import Launcher, is_alive
 from ftrun.launching.rank import attempt_name
 from ftrun.planning.plan import Plan
 from ftrun.settings import Settings
-from ftrun.settings_sources import without_settings
 
 POLL_SECONDS = 0.1
 # After the first sign of trouble, the other ranks get this long to say what they saw.
 GRACE_SECONDS = 5.0
-A_DAY = "86400"
-PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -41,43 +34,28 @@ class Ending:
 class Supervisor:
     settings: Settings
     plan: Plan
-    control: Control
+    launcher: Launcher
     stop_reason: Callable[[], str | None]
+
+    @property
+    def control(self) -> Control:
+        return self.launcher.control
 
     @property
     def log(self) -> Path:
         suffix = f"-{self.settings.node_rank or 0}" if self.plan.nodes > 1 else ""
         return self.settings.local_output / "run" / "logs" / f"launcher{suffix}.log"
 
-    def run(self, command: list[str], threads: str) -> Ending:
-        environment = {key: value for key, value in without_settings(os.environ).items() if key[:4] != "PET_"}
-        environment |= {
-            control_module.VARIABLE: str(self.control.folder),
-            "OMP_NUM_THREADS": threads,
-            # A scheduler may signal the launcher too, which must then neither die nor hurry the save.
-            "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
-            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": A_DAY,
-        }
+    def run(self) -> Ending:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        sys.stdout.flush()
-        with self.log.open("a") as log:
-            launcher = psutil.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                stderr=2 if self.settings.verbose else log,
-                start_new_session=True,  # the terminal's Ctrl-C is for this process alone
-                preexec_fn=die_with_parent(),
-            )
-        family: set[psutil.Process] = {launcher}
+        self.log.touch()
         try:
-            return self.watch(launcher, family)
+            return self.watch()
         finally:
-            end_all(family)
-            launcher.wait()
+            self.launcher.copy_noise_to(self.log)
 
-    def watch(self, launcher: psutil.Popen, family: set[psutil.Process]) -> Ending:
+    def watch(self) -> Ending:
+        launcher = self.launcher.process
         began, trouble_since = time.monotonic(), None
         expected = self.plan.world_size // self.plan.nodes
         ranks: dict[int, psutil.Process | None] = {}
@@ -87,10 +65,11 @@ class Supervisor:
             # torchrun gives up at its third signal. Ranks that are saving do not need it.
             launcher_gone = launcher.poll() is not None and not (self.stop_reason() and len(ranks) == expected)
             statuses = self.control.statuses()
+            self.launcher.copy_noise_to(self.log)
             for status in statuses:
                 if status.rank not in ranks:
                     ranks[status.rank] = process = process_of(status.pid)
-                    family.update([process] if process else [])
+                    self.launcher.family.update([process] if process else [])
             silent = [status for status in statuses if status.outcome is None]
             failed = any(status.failure for status in statuses)
 
@@ -104,7 +83,7 @@ class Supervisor:
             elif failed or launcher_gone or any(status.rank in gone for status in silent):
                 trouble_since = trouble_since or time.monotonic()
                 if all(status.rank in gone for status in silent) or time.monotonic() - trouble_since > GRACE_SECONDS:
-                    return Ending("failed", failure=self.diagnose(statuses, gone, launcher))
+                    return Ending("failed", failure=self.diagnose(statuses, gone))
             elif failure := self.overdue(statuses, began):
                 return Ending("failed", failure=self.share(failure))
             time.sleep(POLL_SECONDS)
@@ -127,13 +106,13 @@ class Supervisor:
             "Check that every node was started and can reach that address, or raise --join-timeout.",
         )
 
-    def diagnose(self, statuses: list[Status], gone: set[int], launcher: psutil.Popen) -> Failure:
+    def diagnose(self, statuses: list[Status], gone: set[int]) -> Failure:
         """The cause, not its echoes: when one rank fails, the others only lose contact."""
         failures = [status.failure for status in statuses if status.failure]
         silent = [status for status in statuses if status.outcome is None]
         if causes := [failure for failure in failures if failure.kind != "peer_lost"]:
             return causes[0]
-        if (code := launcher.poll()) is not None and code < 0:
+        if (code := self.launcher.process.poll()) is not None and code < 0:
             return self.share(Failure("lost", f"the launcher was killed by {signal.Signals(-code).name}."))
         if dead := [status for status in silent if status.rank in gone]:
             reason = "It was killed, as by the kernel when memory runs out, or crashed in compiled code"
@@ -173,31 +152,3 @@ def process_of(pid: int) -> psutil.Process | None:
         return psutil.Process(pid)
     except psutil.NoSuchProcess:
         return None
-
-
-def is_alive(process: psutil.Process | None) -> bool:
-    try:
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def end_all(family: set[psutil.Process]) -> None:
-    """psutil checks that a process id still means the same process before it signals."""
-    for process in list(family):
-        with suppress(psutil.NoSuchProcess):
-            family.update(process.children(recursive=True))
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    # A GPU's memory is free for a restart only once its process has really gone.
-    deadline = time.monotonic() + 60
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS / 5)
-
-
-def die_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ftrun.console import size
+from ftrun.console import counted, size
 from ftrun.errors import UserError
 from ftrun.planning.hardware import Hardware
 from ftrun.planning.memory import PROCESS_BYTES, Estimate, Layout
 from ftrun.planning.model_shape import ModelShape, read_shape
-from ftrun.planning.placement import SHARDED, Placement, counted, placement_notes, placements
+from ftrun.planning.placement import SHARDED, Placement, placement_notes, placements
 from ftrun.planning.plan import Plan, Precision
 from ftrun.planning.profiles import ENGINES, named_profile, with_own_profile
 from ftrun.settings import Settings

@@ -72,8 +72,16 @@ def detect_hardware(nodes: int = 1) -> Hardware:
     """This node, taken to be like the others. Creates no CUDA context, so the caller holds no GPU memory."""
     if nodes == 1:
         nodes = slurm_number("SLURM_STEP_NUM_NODES") or slurm_number("SLURM_JOB_NUM_NODES") or 1
-    hardware = replace(host_hardware(), nodes=nodes)
-    if not (gpus := visible_gpus()):
+    return with_gpus(replace(host_hardware(), nodes=nodes), visible_gpus())
+
+
+def guess_hardware() -> Hardware:
+    """Quick, as it imports no torch, and so blind to any GPU that nvidia-smi does not describe."""
+    return with_gpus(host_hardware(), gpus_from_nvidia_smi(None))
+
+
+def with_gpus(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
+    if not gpus:
         return hardware
     return replace(
         hardware,
@@ -108,18 +116,18 @@ def visible_gpus() -> list[Gpu]:
     return [Gpu(*values) for values in json.loads(child.stdout.splitlines()[-1])]
 
 
-def gpus_from_nvidia_smi(count: int) -> list[Gpu]:
+def gpus_from_nvidia_smi(count: int | None) -> list[Gpu]:
     """The first `count` cards of CUDA_VISIBLE_DEVICES, or fewer if nvidia-smi cannot describe them all."""
     query = "--query-gpu=index,uuid,name,memory.free,compute_cap,mig.mode.current"
     try:
         table = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True, timeout=30)
         rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(row[0] for row in rows)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
         return [
             Gpu(name, int(free) * MIB, float(capability) >= 8)
             for wanted in map(str.strip, visible.split(",")[:count])
             for index, uuid, name, free, capability, mig in rows
-            if (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
+            if wanted and (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
         ]
     except (OSError, subprocess.SubprocessError, ValueError):
         return []

@@ -92,11 +92,11 @@ class Estimate:
                 continue
             fast = self.settings.fast_paths and (linear.fast_lora or self.settings.quantized)
             own_copy = self.casts or not (self.full or fast or (size == 4 and not dropout))
-            width = size * linear.inputs * (own_copy or not input_kept)
+            width: float = size * linear.inputs * (own_copy or not input_kept)
             if not self.full:
-                width += size * self.shape.lora_rank + linear.inputs * bool(dropout) * (
-                    1 if fast or not self.on_cpu else 4
-                )
+                # A byte for each element on a GPU. On a CPU a float, or from the fast path the dropped places.
+                dropped = bool(dropout) if not self.on_cpu else 8 * dropout if fast else 4 * bool(dropout)
+                width += size * self.shape.lora_rank + linear.inputs * dropped
             each += width * linear.tokens
             input_kept = input_kept or not own_copy
         if self.settings.fast_paths and not self.on_cpu and size == 2 and not self.shape.keeps_scores:

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 from ftrun import base_model
 from ftrun.errors import UserError
 from ftrun.files import read_json
+from ftrun.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, language_model, targets_for
 from ftrun.settings import Settings
 
-EXPERTS_AND_ROUTERS = re.compile(r"(^|\.)(experts|router)(\.|$)|\.(gate|shared_expert_gate)$")
-# State-space mixers read these weights directly, so an adapter or a 4-bit layer there would be bypassed.
-READ_DIRECTLY = re.compile(r"(mixer|mamba)\.(out_proj|dt_proj|x_proj)$")
 # Activations written as several operations keep this many tensors; the others keep one.
 KEPT_BY_ACTIVATION = {
     "NewGELUActivation": 4,
@@ -93,8 +91,8 @@ def read_shape(settings: Settings) -> ModelShape:
     except (ValueError, TypeError, KeyError, AttributeError, AssertionError, ImportError) as problem:
         raise UserError(f"MODEL_DIR: cannot build {settings.model_dir} from its config: {problem!r}") from None
     text, (rank, targets) = config.get_text_config(), adapter_of(settings, type(model).__name__)
-    embedding, head, decoder = model.get_input_embeddings(), model.get_output_embeddings(), model.get_decoder()
-    language = set((decoder if count_params(decoder) > count_params(head) else model).modules()) - {head}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    language = set(language_model(model).modules()) - {head}
     parts = [(name, part) for name, part in model.named_modules() if part in language]
     lists = [(name, part) for name, part in parts if isinstance(part, torch.nn.ModuleList)]
     prefix, layers = max(lists, key=lambda item: count_params(item[1]), default=("", []))
@@ -125,19 +123,13 @@ def read_shape(settings: Settings) -> ModelShape:
 
 def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
     """The adapter's rank, and a pattern for the modules that it adapts; empty for the default ones."""
-    rank, targets = settings.lora_rank, settings.lora_targets
-    if settings.init_adapter:
-        folder = base_model.fetch(settings.init_adapter, settings.cache_folder, weights=False)
-        if not (folder / "adapter_config.json").is_file():
-            hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
-            raise UserError(f"--init-adapter: {settings.init_adapter} has no adapter_config.json.{hint}")
+    rank, targets = settings.lora_rank, targets_for(model_class, settings) or ()
+    if folder := base_model.init_adapter_folder(settings, weights=False):
         config = read_json(folder / "adapter_config.json")
         rank, targets = config.get("r", rank), config.get("target_modules") or ()
         if isinstance(targets, str):
             return rank, "" if targets == "all-linear" else targets
-    if isinstance(targets, dict):
-        targets = next((names for key, names in targets.items() if re.search(key, model_class, re.IGNORECASE)), ())
-    return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets if name != "all-linear")
+    return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets)
 
 
 def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:

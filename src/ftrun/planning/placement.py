@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ftrun.console import counted
 from ftrun.errors import UserError
 from ftrun.planning.hardware import Hardware
 from ftrun.planning.profiles import named_profile
@@ -21,7 +22,7 @@ class Placement(NamedTuple):
 def placements(settings: Settings, hardware: Hardware) -> list[Placement]:
     """METHOD's profile, then what to move to if it does not fit. A profile that was asked for stands alone."""
     ranks, nodes = ranks_and_nodes(settings, hardware)
-    method = "full" if not settings.uses_adapter else "qlora" if settings.quantized else "lora"
+    method = settings.effective_method
     if settings.profile or settings.hsdp:
         profile = named_profile(settings) or "fsdp"
         reason = f"{settings.profile} was asked for" if settings.profile else "--hsdp uses fsdp"
@@ -95,7 +96,3 @@ def placement_notes(placement: Placement, settings: Settings, hardware: Hardware
         flags += f" --nodes {hardware.nodes}"
     idle = gpus - placement.ranks
     return [f"{idle} of {gpus} GPUs {'stays' if idle == 1 else 'stay'} idle. {flags} uses them all."]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

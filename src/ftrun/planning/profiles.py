@@ -10,6 +10,9 @@ from ftrun.errors import UserError
 from ftrun.planning.plan import Engine
 from ftrun.settings import PROFILES, Settings
 
+PACKAGE = Path(__file__).parent.parent
+# A wheel has the two config folders inside the package; a checkout has them at its top.
+ROOT = PACKAGE if (PACKAGE / "accelerate_configs").is_dir() else PACKAGE.parent.parent
 ENGINES: dict[str, Engine] = {
     "single": "none",
     "ddp": "ddp",
@@ -19,6 +22,16 @@ ENGINES: dict[str, Engine] = {
 }
 PLAIN_TYPES = {"NO": "single", "MULTI_GPU": "ddp", "MULTI_CPU": "ddp"}
 PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+
+
+def accelerate_file(profile: str) -> Path:
+    return ROOT / "accelerate_configs" / f"{profile}.yaml"
+
+
+def deepspeed_file(name: str, profile_file: Path | None = None) -> Path:
+    """Accelerate takes the name from the working folder, which is seldom where the profile lies."""
+    folders = [Path.cwd(), *(profile_file.absolute().parents[:2] if profile_file else ()), ROOT]
+    return next((folder / name for folder in folders if (folder / name).is_file()), Path(name))
 
 
 def read_profile(path: str | Path) -> str:
@@ -49,9 +62,7 @@ def zero_profile(deepspeed: dict[str, Any], path: Path) -> str:
     stage = deepspeed.get("zero_stage")
     offload = [deepspeed.get(f"offload_{part}_device") for part in ("optimizer", "param")]
     if name := deepspeed.get("deepspeed_config_file"):
-        # Accelerate looks in the working folder; the shipped files name theirs from the folder above.
-        places = [Path(name), path.parent / name, path.parent.parent / name]
-        found = next((place for place in places if place.is_file()), places[0])
+        found = deepspeed_file(name, path)
         zero = section(read_mapping(found), "zero_optimization", found)
         stage = zero.get("stage")
         offload = [section(zero, f"offload_{part}", found).get("device") for part in ("optimizer", "param")]

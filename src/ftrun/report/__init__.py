@@ -19,10 +19,13 @@ LONGEST_TEXT = 6000
 Record = dict[str, Any]
 
 
-def write_report(run_folder: Path) -> None:
-    """Reads run.json, metrics.jsonl and evaluations.jsonl in the folder. Any of them may be missing or cut short."""
+def write_report(run_folder: Path, unrecorded: Record | None = None) -> None:
+    """Reads run.json, metrics.jsonl and evaluations.jsonl in the folder. Any of them may be missing or cut short.
+
+    `unrecorded` stands in for a run.json that was never written.
+    """
     problems: list[str] = []
-    run = next(iter(read(run_folder / "run.json", problems)), {})
+    run = next(iter(read(run_folder / "run.json", problems)), unrecorded or {})
     steps, evaluations = (
         [line for line in read(run_folder / name, problems) if is_number(line.get("step"))]
         for name in (METRICS, EVALUATIONS)
@@ -123,7 +126,7 @@ def why_no_replies(run: Record) -> str:
     profiles = [run.get("profile"), *(start.get("profile") for start in run.get("starts") or [])]
     if sharded := [name for name in profiles if name not in (None, "single", "ddp")]:
         return f"the {sharded[0]} profile shards the model, which would have to be gathered for every token"
-    return "this run recorded none" if "samples" in run else "they are recorded when training has finished"
+    return "this run recorded none" if "samples" in run else "the run ended before any was made"
 
 
 def shown(value: Any) -> str:

@@ -45,9 +45,8 @@ def require_empty(store: Readable, *, run_id: str | None = None, ignored: Collec
     if run_id in written_by_ftrun(store).values():
         return
     if names := sorted(name for name in store.sizes() if not any(fnmatch(name, p) for p in (*NOT_CONTENT, *ignored))):
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         raise UserError(
-            f"{store.location} is not empty, and is not this run's: it holds {', '.join(names[:3])}{more}.\n"
+            f"{store.location} is not empty, and is not this run's: it holds {console.some(names)}.\n"
             "Choose another place, or pass --overwrite."
         )
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from ftrun import locations
 from ftrun.errors import UserError
 from ftrun.files import sha256_of, write_atomically
 from ftrun.settings import is_s3
@@ -77,9 +78,7 @@ class S3Store:
         return {name: info["size"] for name, info in self.s3.list_objects(self.location).items()}
 
     def read(self, name: str) -> bytes | None:
-        with self.s3.explained(self.location), suppress(FileNotFoundError):
-            return self.s3.filesystem().cat_file(f"{self.location}/{name}")
-        return None
+        return locations.read(f"{self.location}/{name}")
 
     def sha256(self, name: str) -> str:
         digest = hashlib.sha256()

@@ -13,24 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ftrun import base_model, console
 from ftrun.errors import UserError
-from ftrun.planning.model_shape import EXPERTS_AND_ROUTERS, READ_DIRECTLY
+from ftrun.layers import EXPERTS_AND_ROUTERS, linear_layers, targets_for
 from ftrun.settings import Settings
 from ftrun.settings_sources import nearest
-from ftrun.training.model import language_model
-
-
-def linear_layers(model: Any) -> dict[str, nn.Module]:
-    """The language model's linear layers by name: not the head, nor a vision tower's."""
-    inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in inside and not READ_DIRECTLY.search(name)
-    }
 
 
 def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> Any:
-    start = base_model.fetch(settings.init_adapter, settings.cache_folder) if settings.init_adapter else None
+    start = base_model.init_adapter_folder(settings)
     config = stored_config(start) if start else new_config(model, settings)
     config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
     if trained_tokens and not config.trainable_token_indices and not config.modules_to_save:
@@ -52,8 +41,9 @@ def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> An
 
 def new_config(model: Any, settings: Settings) -> LoraConfig:
     names = [name for name, _ in model.named_modules()]
-    targets = targets_for(type(model).__name__, settings)
-    for target in targets:
+    if (targets := targets_for(type(model).__name__, settings)) is None:
+        console.warn(f"no pattern in lora_targets matches {type(model).__name__}, so all linear layers are adapted.")
+    for target in targets or ():
         if not any(name == target or name.endswith(f".{target}") for name in names):
             known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
             raise UserError(
@@ -64,7 +54,7 @@ def new_config(model: Any, settings: Settings) -> LoraConfig:
     return LoraConfig(
         r=settings.lora_rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
-        target_modules=list(targets) or default_targets(model),
+        target_modules=list(targets or default_targets(model)),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 
@@ -84,16 +74,6 @@ def default_targets(model: Any) -> list[str]:
     return sorted(chosen)
 
 
-def targets_for(class_name: str, settings: Settings) -> tuple[str, ...]:
-    targets = settings.lora_targets
-    if isinstance(targets, dict):
-        matches = [names for pattern, names in targets.items() if re.search(pattern, class_name, re.IGNORECASE)]
-        if not matches:
-            console.warn(f"no pattern in lora_targets matches {class_name}, so all linear layers are adapted.")
-        targets = matches[0] if matches else ()
-    return () if targets == ("all-linear",) else targets
-
-
 def token_indices(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if embedding.weight is head.weight:
@@ -107,9 +87,6 @@ def tokens_of(config: LoraConfig) -> set[int]:
 
 
 def stored_config(folder: Path) -> LoraConfig:
-    if not (folder / "adapter_config.json").is_file():
-        hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
-        raise UserError(f"--init-adapter: {folder} has no adapter_config.json.{hint}")
     config = PeftConfig.from_pretrained(str(folder))
     if not isinstance(config, LoraConfig):
         raise UserError(f"--init-adapter: {folder} is a {config.peft_type.value} adapter, and ftrun trains LoRA.")

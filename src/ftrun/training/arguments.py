@@ -17,6 +17,7 @@ from ftrun.launching.profiles import deepspeed_config
 from ftrun.planning.plan import Plan
 from ftrun.settings import Settings
 from ftrun.settings_sources import nearest
+from ftrun.training import compiling
 
 # Keys that ftrun decides, by what to use instead.
 OWNED = {
@@ -79,7 +80,7 @@ def make_arguments(settings: Settings, plan: Plan, steps: int, *, unused_paramet
         # The launcher's choices are in the plan by now, and torchrun must end up with the same.
         if not name.startswith(("ACCELERATE_DEEPSPEED_CONFIG", "ACCELERATE_DYNAMO", "ACCELERATE_CPU_AFF")):
             del os.environ[name]
-    block = check_trainer_block(settings.trainer)
+    block = {key: value for key, value in check_trainer_block(settings.trainer).items() if key not in compiling.OPTIONS}
     options: dict[str, Any] = {
         "output_dir": str(settings.local_output / "run"),
         # One Trainer batch is a whole step, which `training_step` takes in micro-batches.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 FLAT = "ftrun_flat"
@@ -22,6 +22,8 @@ def flat_attention(
     example_boundaries: torch.Tensor,
     use_varlen: bool,
     note_window: Callable[[int | None], None],
+    spread: torch.Tensor | None = None,
+    distinct: torch.Tensor | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -30,16 +32,22 @@ def flat_attention(
 ) -> tuple[torch.Tensor, None]:
     """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size), as transformers expects."""
     note_window(sliding_window)
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    # Tokens first: the examples' gradients then join with no copy to change the layout.
+    query, key, value = (at(spread, part.to(value.dtype).squeeze(0).transpose(0, 1)) for part in (query, key, value))
     if use_varlen and not (dropout or softcap) and query.shape[-1] == value.shape[-1]:
-        return varlen(query, key, value, example_boundaries, max(example_lengths), scaling, sliding_window), None
-    # Split with tokens first: the pieces' gradients then join with no copy to change the layout.
-    pieces = (tensor.transpose(1, 2).split(example_lengths, dim=1) for tensor in (query, key, value))
-    outputs = [
-        one_example(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling, dropout, sliding_window, softcap)
-        for q, k, v in zip(*pieces, strict=True)
-    ]
-    return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()), None
+        output = varlen(query, key, value, example_boundaries, max(example_lengths), scaling, sliding_window)
+    else:
+        pieces = zip(*(part.split(example_lengths) for part in (query, key, value)), strict=True)
+        outputs = [one_example(q, k, v, scaling, dropout, sliding_window, softcap) for q, k, v in pieces]
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+    return at(distinct, output)[None], None
+
+
+def at(places: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor:
+    if places is None:
+        return tokens
+    # On CUDA `index_select` would add up a shared token's gradients in 16 bits, and in no fixed order.
+    return embedding(places, tokens.flatten(1)).unflatten(1, tokens.shape[1:])
 
 
 def varlen(
@@ -52,9 +60,9 @@ def varlen(
     window: int | None,
 ) -> torch.Tensor:
     output = varlen_attn(
-        query[0].transpose(0, 1),
-        key[0].transpose(0, 1),
-        value[0].transpose(0, 1),
+        query,
+        key,
+        value,
         cu_seq_q=boundaries,
         cu_seq_k=boundaries,
         max_q=longest,
@@ -64,7 +72,7 @@ def varlen(
         enable_gqa=query.shape[1] != key.shape[1],
     )
     assert isinstance(output, torch.Tensor)
-    return output[None]
+    return output
 
 
 def one_example(
@@ -76,6 +84,8 @@ def one_example(
     window: int | None = None,
     softcap: float | None = None,
 ) -> torch.Tensor:
+    """Takes and gives (tokens, heads, size)."""
+    query, key, value = (part[None].transpose(1, 2) for part in (query, key, value))
     length, groups = query.shape[2], query.shape[1] // key.shape[1]
     allowed = None
     if softcap or (window and length > window):
@@ -87,10 +97,11 @@ def one_example(
         assert allowed is not None
         scores = torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / softcap)) * softcap
         weights = scores.masked_fill(~allowed, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-        return (torch.nn.functional.dropout(weights, dropout) @ value).transpose(1, 2)
-    return scaled_dot_product_attention(
+        return (torch.nn.functional.dropout(weights, dropout) @ value).squeeze(0).transpose(0, 1)
+    output = scaled_dot_product_attention(
         query, key, value, allowed, dropout, allowed is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-    ).transpose(1, 2)
+    )
+    return output.squeeze(0).transpose(0, 1)
 
 
 AttentionInterface.register(FLAT, flat_attention)

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 
-IGNORED = -100
+from ftrun.data.schemas import IGNORED
+
 Tokens = tuple[np.ndarray, np.ndarray]  # input_ids, and labels not yet shifted
 # What a rank with nothing to do runs, so that its collectives pair up with the others'.
 FILLER: Tokens = (np.zeros(2, dtype=np.int64), np.zeros(2, dtype=np.int64))
+
+# Sharing costs attention a copy of its inputs and output, so it must spare this part of the tokens.
+WORTH_SHARING = 0.05
 
 
 @dataclass
@@ -23,9 +28,14 @@ class MicroBatch:
     scored: torch.Tensor  # the places, counted through all rows, whose next token is a target
     targets: torch.Tensor
     lengths: list[int]
+    # With shared prefixes the row holds each once, and `boundaries` describes the examples written out in full.
+    spread: torch.Tensor | None = None  # for each place written out, its place in the row
+    distinct: torch.Tensor | None = None  # for each place in the row, one place where it is written out
 
 
-def collate(examples: Sequence[Tokens], device: torch.device, *, padded: bool) -> MicroBatch:
+def collate(
+    examples: Sequence[Tokens], device: torch.device, *, padded: bool, share_prefixes: bool = False
+) -> MicroBatch:
     def on_device(array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
@@ -41,13 +51,31 @@ def collate(examples: Sequence[Tokens], device: torch.device, *, padded: bool) -
         real[start : start + length] = 1
         next_tokens[start : start + length - 1] = labels[1:]
     scored = np.flatnonzero(next_tokens != IGNORED)
-    rows = len(lengths) if padded else 1
+    targets, rows, sharing = next_tokens[scored], len(lengths) if padded else 1, {}
+    if share_prefixes and not padded:
+        distinct, spread = np.unique(first_copies(examples, starts), return_inverse=True)
+        if len(distinct) <= (1 - WORTH_SHARING) * len(spread):
+            input_ids, positions, scored = input_ids[distinct], positions[distinct], spread[scored]
+            sharing = {"spread": on_device(spread), "distinct": on_device(distinct)}
     return MicroBatch(
         input_ids=on_device(input_ids.reshape(rows, -1)),
         position_ids=None if padded else on_device(positions.reshape(rows, -1)),
         attention_mask=on_device(real.reshape(rows, -1)) if padded else None,
         boundaries=on_device(starts.astype(np.int32)),
         scored=on_device(scored),
-        targets=on_device(next_tokens[scored]),
+        targets=on_device(targets),
         lengths=lengths,
+        **sharing,
     )
+
+
+def first_copies(examples: Sequence[Tokens], starts: np.ndarray) -> np.ndarray:
+    """For each place in a flat row, the one that stands for all with the same token after the same tokens."""
+    copies = np.arange(starts[-1])
+    # Sorted, an example shares more with the one before it than with any earlier one.
+    order = sorted(range(len(examples)), key=lambda index: examples[index][0].astype(np.int64).tobytes())
+    for before, index in pairwise(order):
+        theirs, own = examples[before][0], examples[index][0]
+        shared = int(np.append(theirs[: len(own)] == own[: len(theirs)], False).argmin())
+        copies[starts[index] : starts[index] + shared] = copies[starts[before] : starts[before] + shared]
+    return copies

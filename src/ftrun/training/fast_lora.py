@@ -1,5 +1,6 @@
-"""A LoRA layer as one autograd node: it adds in place, and saves only its input, a mask and the narrow middle."""
+"""A LoRA layer as one autograd node: it adds in place, and saves only its input, the dropout and the middle."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,18 +13,27 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
 ADAPTER = "default"
-DRAWS = 2**16
 
 
-def keep_mask(like: torch.Tensor, dropout: float) -> tuple[torch.Tensor, float]:
-    """Which elements dropout keeps, a byte each, and their expected share."""
+def draw_dropped(like: torch.Tensor, dropout: float) -> torch.Tensor:
+    """The elements that dropout zeroes: a mask, or on a CPU, where masks are slow to draw, their places."""
     if like.device.type != "cpu":
-        return torch.empty_like(like, dtype=torch.uint8).bernoulli_(1 - dropout), 1 - dropout
-    # torch draws CPU masks an element at a time. Seeded from torch, so a recomputed layer gets the same mask.
-    raw = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(like.numel() // 4 + 1)
-    threshold = min(round(dropout * DRAWS), DRAWS - 1)
-    kept = raw.view(np.uint16)[: like.numel()] >= threshold
-    return torch.from_numpy(kept.view(np.uint8)).view(like.shape), 1 - threshold / DRAWS
+        return torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
+    # Seeded from torch, so that a recomputed layer drops the same ones.
+    chance, size = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ())))), like.numel()
+    # A Poisson number of uniform draws hits each place independently, and at this rate with the chance `dropout`.
+    return torch.from_numpy(chance.integers(size, size=chance.poisson(-size * math.log1p(-dropout))))
+
+
+def drop_(values: torch.Tensor, dropped: torch.Tensor) -> torch.Tensor:
+    if dropped.dtype == torch.bool:
+        return values.masked_fill_(dropped, 0)
+    values.view(-1).index_fill_(0, dropped, 0)
+    return values
+
+
+def without(dropped: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
+    return values if dropped is None else drop_(values.clone(memory_format=torch.contiguous_format), dropped)
 
 
 class LoraFunction(torch.autograd.Function):
@@ -39,11 +49,9 @@ class LoraFunction(torch.autograd.Function):
         scale: float,
         dropout: float,
     ) -> torch.Tensor:
-        flat, keep = inputs.reshape(-1, inputs.shape[-1]), None
-        if dropout:
-            keep, share = keep_mask(flat, dropout)
-            scale /= share
-        middle = (flat if keep is None else flat * keep) @ down.to(flat.dtype).T
+        flat, scale = inputs.reshape(-1, inputs.shape[-1]), scale / (1 - dropout)
+        dropped = draw_dropped(flat, dropout) if dropout else None
+        middle = without(dropped, flat) @ down.to(flat.dtype).T
         matrix = unpack(weight)
         # Made in its final shape: autograd forbids changing, in place, a view that a Function returns.
         output = flat.new_empty(*inputs.shape[:-1], len(matrix))
@@ -51,29 +59,27 @@ class LoraFunction(torch.autograd.Function):
         rows.addmm_(middle, up.to(flat.dtype).T, alpha=scale)
         if bias is not None:
             rows += bias
-        ctx.save_for_backward(inputs, down, up, weight, keep, middle)
+        ctx.save_for_backward(inputs, down, up, weight, dropped, middle)
         ctx.unpack, ctx.scale = unpack, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, down, up, weight, keep, middle = ctx.saved_tensors
+        inputs, down, up, weight, dropped, middle = ctx.saved_tensors
         flat, grad = inputs.reshape(-1, inputs.shape[-1]), grad_outputs[0].reshape(len(middle), -1)
         grad_middle = (grad @ up.to(grad.dtype)).mul_(ctx.scale)
         grad_up = (grad.T @ middle).mul_(ctx.scale)
-        mask = None if keep is None else keep.to(grad.dtype)
-        grad_down = grad_middle.T @ (flat if mask is None else flat * mask)
+        grad_down = grad_middle.T @ without(dropped, flat)
         grad_inputs = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = grad @ ctx.unpack(weight)
-            if mask is None:
-                grad_inputs.addmm_(grad_middle, down.to(grad.dtype))
-            else:
-                grad_inputs.addcmul_(grad_middle @ down.to(grad.dtype), mask)
-            grad_inputs = grad_inputs.view(inputs.shape)
+            grad_inputs = grad_middle @ down.to(grad.dtype)
+            if dropped is not None:
+                drop_(grad_inputs, dropped)
+            grad_inputs = grad_inputs.addmm_(grad, ctx.unpack(weight)).view(inputs.shape)
         return grad_inputs, grad_down, grad_up, None, None, None, None, None
 
 
+@torch.compiler.disable
 def fast_forward(layer: LoraLinear, dtype: torch.dtype, inputs: torch.Tensor) -> torch.Tensor:
     base = layer.base_layer
     quantized = isinstance(base, Linear4bit)

@@ -25,6 +25,7 @@ class Paths:
     varlen_attention: bool = False
     chunked_loss: bool = False
     fast_lora: bool = False
+    shared_prefixes: bool = False
 
 
 class Scorer:
@@ -68,6 +69,7 @@ class Scorer:
         if self.paths.flat:
             inputs |= {"position_ids": batch.position_ids, "example_lengths": batch.lengths}
             inputs |= {"example_boundaries": batch.boundaries, "use_varlen": self.paths.varlen_attention}
+            inputs |= {"spread": batch.spread, "distinct": batch.distinct}
             inputs["note_window"] = self.windows_seen.add  # not the set itself, which FSDP would copy
         else:
             inputs["attention_mask"] = batch.attention_mask

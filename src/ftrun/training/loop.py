@@ -75,6 +75,8 @@ class TrainingLoop:
         if data.eval and not self.progress.evaluations and not self.progress.step:
             self.evaluate()
             self.progress.replies_before = sample_replies(self.passes, data, self.settings.sample_replies)
+        if self.progress.samples and self.group.is_first:
+            records.update_record(self.output, samples=self.progress.samples)
         return self.progress.step
 
     def resume(self) -> None:

@@ -52,12 +52,6 @@ def stored_dtype(folder: Path) -> torch.dtype | str:
     return next((floats[name] for name, _ in counts.most_common() if name in floats), "auto")
 
 
-def language_model(model: Any) -> nn.Module:
-    """The decoder without any vision tower. A few models call their head the decoder."""
-    decoder = model.get_decoder()
-    return decoder if any(isinstance(module, nn.ModuleList) for module in decoder.modules()) else model
-
-
 def decoder_layers(model: nn.Module, class_names: list[str] | None = None) -> list[nn.Module]:
     """The blocks that are placed, sharded and recomputed one at a time."""
     names = class_names or getattr(model, "_no_split_modules", None) or ()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ftrun import console
@@ -13,7 +14,6 @@ from ftrun.training.batches import Tokens
 from ftrun.training.forward import Paths, Scorer
 from ftrun.training.group import Group
 
-PROBE_LENGTHS = (16, 9, 13)
 # Mean difference in a token's loss that rounding explains. Attention across examples gives far more.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 TF32_TOLERANCE = 2e-2
@@ -21,6 +21,7 @@ INSTEAD = {
     "flat": "Micro-batches are padded",
     "varlen_attention": "Attention runs an example at a time",
     "chunked_loss": "The loss uses the model's own logits",
+    "shared_prefixes": "A prefix that examples share is computed for each",
     "fast_lora": "PEFT's own LoRA layers run",
 }
 
@@ -33,8 +34,9 @@ def choose_paths(
     group: Group,
 ) -> Paths:
     """`token_losses` scores examples, with no gradient, by the scorer's current paths."""
-    cuts = [samples[index % len(samples)][0][:length] for index, length in enumerate(PROBE_LENGTHS)]
-    examples = [(tokens, tokens) for tokens in cuts]
+    # The samples' ends, as their beginnings may all be the same. Only the first and the last share a prefix.
+    text = np.resize(np.concatenate([input_ids[-16:] for input_ids, _ in samples]), 32)
+    examples = [(tokens, tokens) for tokens in (text[:16], text[16:25], np.append(text[:6], text[25:]))]
     tf32 = group.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
     tolerance = max(TOLERANCE[scorer.dtype], TF32_TOLERANCE if tf32 else 0)
     expected = token_losses(examples)
@@ -56,6 +58,8 @@ def choose_paths(
     wanted["chunked_loss"] = "the router's loss needs them" if scorer.router_loss else None
     if scorer.lora_layers:
         wanted["fast_lora"] = None
+    if not wanted["flat"]:
+        wanted["shared_prefixes"] = "the router's loss counts every token" if scorer.router_loss else None
     if group.device.type == "cuda" and not wanted["flat"]:
         wanted["varlen_attention"] = next(filter(None, group.gather(why_not_varlen(scorer, group.device))), None)
     paths = Paths(**{name: reason is None for name, reason in wanted.items()})
@@ -67,7 +71,7 @@ def choose_paths(
     for name, reason in wanted.items():
         if reason:
             console.say(f"{INSTEAD[name]}: {reason}.")
-    return replace(paths, varlen_attention=paths.varlen_attention and paths.flat)
+    return paths if paths.flat else replace(paths, varlen_attention=False, shared_prefixes=False)
 
 
 def why_not_flat(model: Any, longest: int) -> str | None:

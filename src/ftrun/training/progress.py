@@ -16,6 +16,13 @@ class Progress:
         return len(self.history)
 
     @property
+    def samples(self) -> list[dict[str, str]]:
+        """The replies so far, as run.json has them."""
+        return [
+            {key: one[key] for key in ("prompt", "expected")} | {"before": one["reply"]} for one in self.replies_before
+        ]
+
+    @property
     def best_step(self) -> int | None:
         trained = [line for line in self.evaluations if line["step"]]
         return min(trained, key=lambda line: line["loss"])["step"] if trained else None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from ftrun.training.batches import IGNORED
+from ftrun.data.schemas import IGNORED
 from ftrun.training.forward import Paths
 from ftrun.training.passes import Passes
 

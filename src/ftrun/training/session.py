@@ -12,20 +12,22 @@ import torch
 from ftrun import console, records
 from ftrun.checkpoints.saver import Saver, require_shared_location
 from ftrun.checkpoints.shards import WEIGHTS
+from ftrun.data.schemas import IGNORED
 from ftrun.errors import Stopped, UserError
 from ftrun.export import Probe, TrainedModel
 from ftrun.launching.job import Job
 from ftrun.launching.rank import Rank
+from ftrun.layers import language_model, linear_layers
 from ftrun.planning import plan_as_dict
 from ftrun.settings import Settings
 from ftrun.training import adapters
-from ftrun.training.arguments import forget_engine, make_arguments
-from ftrun.training.batches import IGNORED
+from ftrun.training.arguments import check_trainer_block, forget_engine, make_arguments
+from ftrun.training.compiling import compile_layers
 from ftrun.training.engines import make_engine
 from ftrun.training.forward import Scorer
 from ftrun.training.group import Group
 from ftrun.training.loop import TrainingLoop, peak_memory
-from ftrun.training.model import DTYPES, decoder_layers, grow_embeddings, language_model, open_model, unlearned_tokens
+from ftrun.training.model import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
 from ftrun.training.passes import Passes
 from ftrun.training.placement import Placement
 from ftrun.training.replies import sample_replies
@@ -49,7 +51,7 @@ def prepare_model(job: Job) -> OpenModel:
     """Reads next to nothing, and needs no process group."""
     settings, trained_format = job.settings, job.data.format
     model = base = open_model(settings)
-    stored_dtype, linear_layers = base.dtype, list(adapters.linear_layers(base).values())
+    stored_dtype, linears = base.dtype, list(linear_layers(base).values())
     new_rows = grow_embeddings(base, trained_format.vocab_size)
     if settings.uses_adapter:
         if job.start.checkpoints:
@@ -67,9 +69,7 @@ def prepare_model(job: Job) -> OpenModel:
         "vocab_rows": new_rows.stop if new_rows else None,
         "format": asdict(trained_format),
     }
-    return OpenModel(
-        model=model, base=base, stored_dtype=stored_dtype, linear_layers=linear_layers, description=description
-    )
+    return OpenModel(model=model, base=base, stored_dtype=stored_dtype, linear_layers=linears, description=description)
 
 
 def agreed(job: Job, group: Group) -> Job:
@@ -102,7 +102,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     rank.report(stepping=False)  # the Trainer may keep its last iterator, and a slow export is no hang
     loop.saver.wait()
     progress = loop.progress
-    measured = {"step": progress.step, "peak_bytes": group.gather(peak_memory(group.device))}
+    measured: dict[str, Any] = {"step": progress.step, "peak_bytes": group.gather(peak_memory(group.device))}
     if loop.stop_reason:
         if group.is_first:
             records.close_record(settings.local_output, "stopped", **measured)
@@ -117,16 +117,16 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
         console.say(f"Exporting step {step}, which had the lowest held-out loss.")
         loop.saver.load(loop.saver.best_checkpoint(step), weights_only=True)
     replies = sample_replies(loop.passes, job.data, len(progress.replies_before))
-    samples = [
-        {"prompt": old["prompt"], "expected": old["expected"], "before": old["reply"], "after": new["reply"]}
-        for old, new in zip(progress.replies_before, replies, strict=False)
-    ]
-    if group.is_first:
-        records.update_record(settings.local_output, state="exporting", samples=samples, **measured)
+    samples = [old | {"after": new["reply"]} for old, new in zip(progress.samples, replies, strict=False)]
     gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype
+    with loop.timed("export_probe"):
+        probe = measure_probe(job, loop.passes, gathered_as)
+    if group.is_first:
+        measured["seconds"] = loop.facts["seconds"]
+        records.update_record(settings.local_output, state="exporting", samples=samples, **measured)
     trained = TrainedModel(
         settings=settings,
-        probe=measure_probe(job, loop.passes, gathered_as),
+        probe=probe,
         weights=loop.engine.gather(gathered_as),
         adapter_config=opened.description["adapter_config"],
         vocab_rows=opened.description["vocab_rows"],
@@ -162,6 +162,7 @@ def build_loop(job: Job, opened: OpenModel, group: Group, rank: Rank) -> Trainin
     )
     opened.linear_layers.clear()
     facts["load_peak_bytes"] = group.gather(placement.place(model, layers, engine.shard))
+    facts["compiled"] = compile_layers(base, check_trainer_block(settings.trainer), plan)
     tune_process(settings, group)  # after loading, whose temporaries should go back to the system
     description = {
         "run_id": job.start.run_id,

@@ -15,6 +15,7 @@ from pathlib import Path
 
 # place: the module, the class, the method, and the step that a call belongs to
 PLACES = {
+    "planning": ("ftrun.launching.job", None, "assemble", lambda *_: None),
     "step": ("ftrun.training.loop", "TrainingLoop", "take", lambda loop, *_: loop.progress.step + 1),
     "save": ("ftrun.checkpoints.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
     "upload": ("ftrun.checkpoints.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),

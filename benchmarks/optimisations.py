@@ -1,0 +1,133 @@
+"""What each optimisation adds: the same step, with one more switched on in each row. `--profile` shows what is left."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from race import CASES, execute, launcher_for, parser_for, settings_for, write_sample
+
+from ftrun import records, worker
+from ftrun.planning import choice
+from ftrun.settings_sources import as_flags
+from ftrun.training import fast_lora, loop, session
+from ftrun.training.forward import Paths
+from ftrun.training.passes import Passes
+
+ROWS = {
+    "lora": {
+        "no_recomputation": "no recomputation",
+        "flat": "flat micro-batches",
+        "chunked_loss": "chunked loss",
+        "fast_lora": "LoRA as one autograd node",
+        "shared_prefixes": "shared prefixes",
+        "drawn_places": "dropout by drawn places (CPU only)",
+        "allocator": "malloc thresholds and huge pages (CPU only)",
+    },
+    "full-fsdp": {"keep_gathered": "one gather and one reduction a step"},
+}
+PROFILED = "profiled"
+
+
+def run_rank(off: list[str], flags: list[str]) -> None:
+    """Trains with the optimisations in `off` undone, and leaves before the checkpoint."""
+    choose_paths, fastest = loop.choose_paths, choice.fastest
+    without = {field.name: False for field in fields(Paths) if field.name in off}
+    loop.choose_paths = lambda *arguments: replace(choose_paths(*arguments), **without)
+    if "drawn_places" in off:
+        fast_lora.draw_dropped = lambda like, dropout: torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
+    if "allocator" in off:
+        session.tune_process = lambda *_: None
+
+    def resharding(*arguments: Any) -> Any:
+        estimate = fastest(*arguments)
+        return type(estimate)(estimate.shape, estimate.settings, replace(estimate.layout, keep_gathered=False))
+
+    if "keep_gathered" in off:
+        choice.fastest = resharding
+    if PROFILED in off:
+        Passes.learn = profiled(Passes.learn)
+    loop.Saver.save = lambda saver, *_: (saver.group.barrier(), os._exit(0))
+    sys.exit(worker.main(flags))
+
+
+def profiled(learn: Any) -> Any:
+    def learn_and_report(passes: Passes, share: Any, **options: Any) -> Any:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            losses = learn(passes, share, **options)
+        seconds: Counter[str] = Counter()
+        rank = passes.engine.settings.lora_rank
+        for event in profile.key_averages(group_by_input_shape=True):
+            kind = "the rest"
+            if "attention" in event.key:
+                kind = "attention"
+            elif event.key in ("aten::mm", "aten::addmm_"):
+                narrow = any(rank in shape for shape in event.input_shapes)
+                kind = "the adapters' matmuls" if narrow else "the base's matmuls"
+            seconds[kind] += event.self_device_time_total if losses.is_cuda else event.self_cpu_time_total
+        if not options:  # a step, and not the trial before them
+            records.update_record(passes.engine.settings.local_output, profiled=seconds)
+        return losses
+
+    return learn_and_report
+
+
+def measure(case: str, model: str, rows: str, size: int, off: list[str], scratch: str, **given: Any) -> dict[str, Any]:
+    ranks = CASES[case].get("num_processes", 1)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        given |= {"gradient_checkpointing": "no_recomputation" in off, "output_dir": (output := f"{folder}/out")}
+        flags = as_flags(settings_for(case, model, dataset_dir=rows, global_batch_size=size, **given))
+        tunables = [] if "allocator" in off else ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
+        execute([*tunables, *launcher_for(ranks), __file__, "--rank", json.dumps([off, flags])], Path(folder), ranks)
+        steps = records.read_lines(output, records.METRICS)
+        rates = [step["tokens"] / step["step_seconds"] for step in steps]
+        return {"rates": rates, "steps": steps, "record": records.read_record(output)}
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--cases", nargs="*", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--examples", type=int, default=16, help="in the step")
+    parser.add_argument("--profile", action="store_true", help="also profile a LoRA step")
+    parser.add_argument("--compile", action="store_true", help="also time four LoRA steps with and without compiling")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = write_sample(arguments.model, arguments.dataset, 1, arguments.examples, 0, Path(scratch))["dataset_dir"]
+
+        def run(case: str, off: list[str], **given: Any) -> dict[str, Any]:
+            return measure(case, arguments.model, rows, arguments.examples, off, scratch, **given)
+
+        print("| case | with | real tokens/s, median (range) | adds |\n|---|---|---|---|")
+        for case in arguments.cases:
+            names, labels = list(ROWS[case]), ["none of the rows below", *ROWS[case].values()]
+            rounds = [
+                [run(case, names[on:])["rates"][0] for on in range(len(labels))] for _ in range(arguments.repeats)
+            ]
+            before = None
+            for label, rates in zip(labels, zip(*rounds, strict=True), strict=True):
+                median = statistics.median(rates)
+                adds, before = f"{median / before - 1:+.0%}" if before else "", median
+                print(
+                    f"| {case} | {label} | {median:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) | {adds} |",
+                    flush=True,
+                )
+        if arguments.profile:
+            shares = Counter(run("lora", [PROFILED], epochs=2, save_steps=2)["record"]["profiled"])
+            print(", ".join(f"{kind} {time / shares.total():.0%}" for kind, time in shares.most_common()))
+        for compiled in (False, True) if arguments.compile else ():
+            result = run("lora", [], epochs=4, save_steps=4, trainer={"torch_compile": compiled})
+            first = result["record"]["seconds"]["to_first_step"] + result["steps"][0]["step_seconds"]
+            later = statistics.median(result["rates"][1:])
+            print(f"torch_compile {compiled}: {first:.0f} s to the end of step 1, then {later:,.0f} tokens/s")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--rank"]:
+        run_rank(*json.loads(sys.argv[2]))
+    main()

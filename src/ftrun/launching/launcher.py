@@ -1,0 +1,115 @@
+"""The launcher as a process. Its ranks import the libraries and then wait to be told the plan."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from ftrun.errors import UserError
+from ftrun.launching import cluster, control
+from ftrun.launching.command import launcher_command, threads_per_rank
+from ftrun.launching.control import Control
+from ftrun.planning.hardware import Hardware, guess_hardware
+from ftrun.planning.placement import Placement, placements
+from ftrun.planning.profiles import with_own_profile
+from ftrun.settings import Settings
+from ftrun.settings_sources import as_flags, without_settings
+
+A_DAY = "86400"
+PR_SET_PDEATHSIG = 1
+
+
+class Launcher(ExitStack):
+    """Closing it leaves no process behind."""
+
+    def __init__(self, settings: Settings, placement: Placement, hardware: Hardware) -> None:
+        super().__init__()
+        self.placement, self.device = placement, hardware.device
+        self.command = launcher_command(settings, placement, hardware.cores, torchrun=cluster.uses_torchrun(os.environ))
+        self.control = self.enter_context(Control.created())
+        # Not the log itself, as a run that is refused leaves nothing in the output folder.
+        self.noise, self.noise_copied = self.enter_context(tempfile.TemporaryFile("a+b")), 0  # noqa: SIM115
+        sys.stdout.flush()
+        self.process = psutil.Popen(
+            [*self.command, *as_flags(settings)],
+            env=self.environment(threads_per_rank(placement, hardware.cores)),
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            stderr=2 if settings.verbose else self.noise,
+            start_new_session=True,  # the terminal's Ctrl-C is for this process alone
+            preexec_fn=die_with_parent(),
+        )
+        self.family: set[psutil.Process] = {self.process}
+        self.callback(self.end)
+
+    @classmethod
+    def ahead_of_plan(cls, settings: Settings) -> Self | None:
+        """For the likeliest profile, so that the ranks' imports overlap planning and tokenising."""
+        if (settings.nodes or 1) > 1:
+            return None
+        hardware = guess_hardware()
+        try:
+            return cls(settings, placements(with_own_profile(settings), hardware)[0], hardware)
+        except UserError:  # the plan will say why, knowing the hardware better
+            return None
+
+    def suits(self, placement: Placement, hardware: Hardware) -> bool:
+        same = self.placement._replace(reason=placement.reason) == placement and self.device == hardware.device
+        return same and self.process.poll() is None
+
+    def environment(self, threads: str) -> dict[str, str]:
+        # Huge pages spare CPU ranks a page fault for every 4 KB of activations.
+        environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if self.device == "cpu" else {}
+        environment |= {key: value for key, value in without_settings(os.environ).items() if key[:4] != "PET_"}
+        return environment | {
+            control.VARIABLE: str(self.control.folder),
+            "OMP_NUM_THREADS": threads,
+            # A scheduler may signal the launcher too, which must then neither die nor hurry the save.
+            "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": A_DAY,
+        }
+
+    def copy_noise_to(self, log: Path) -> None:
+        size = os.fstat(self.noise.fileno()).st_size
+        if size > self.noise_copied:
+            new, self.noise_copied = os.pread(self.noise.fileno(), size - self.noise_copied, self.noise_copied), size
+            with suppress(OSError), log.open("ab") as file:  # a full disk is for the ranks to report
+                file.write(new)
+
+    def end(self) -> None:
+        """psutil checks that a process id still means the same process before it signals."""
+        for process in list(self.family):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()  # or it could start a rank between being looked at and being killed
+                self.family.update(process.children(recursive=True))
+        for process in self.family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        # A GPU's memory is free for a restart only once its process has really gone.
+        deadline = time.monotonic() + 60
+        while any(map(is_alive, self.family)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.process.wait()
+
+
+def is_alive(process: psutil.Process | None) -> bool:
+    try:
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def die_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
