@@ -132,7 +132,9 @@ def compare(case: str, arguments: argparse.Namespace, scratch: Path) -> bool:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--trl", nargs="+", choices=TRL, default=["defaults", "batch-1"], help="TRL's settings to run")
+    parser.add_argument(
+        "--trl", nargs="+", choices=TRL, default=["defaults", "rebalance-2"], help="TRL's settings to run"
+    )
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--held-out", type=int, default=4, help="rows for the held-out loss")
     parser.add_argument("--micro-batch-tokens", type=int, help="for ftrun, to compare memory at TRL's size")

@@ -16,16 +16,24 @@ from trl import SFTConfig, SFTTrainer
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, *, warm_up: bool) -> None:
+        self.warm_up = warm_up
         self.times: list[float] = []
 
-    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
-        # ftrun makes Adam's state before step 1, so TRL's step 1 must not pay for it either.
+    def on_train_begin(self, *_: Any, model: Any, optimizer: Any, train_dataloader: Any, **__: Any) -> None:
+        if self.warm_up:
+            self.do_as_ftrun_before_step_1(model, optimizer, train_dataloader.dataset)
+        self.on_step_end()
+
+    def do_as_ftrun_before_step_1(self, model: Any, optimizer: Any, rows: Any) -> None:
+        """Make Adam's state and try the longest row, so that neither trainer's first step is a cold one."""
+        longest = torch.tensor([max(rows["input_ids"], key=len)], device=model.device)
+        model.train()(input_ids=longest, labels=longest, use_cache=False).loss.backward()
+        model.zero_grad()
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
                 optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
-        self.on_step_end()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
@@ -105,7 +113,7 @@ def save_servable(trainer: SFTTrainer, job: dict[str, Any]) -> None:
 
 
 def main(job: dict[str, Any]) -> None:
-    trainer = make_trainer(job, watch := Stopwatch())
+    trainer = make_trainer(job, watch := Stopwatch(warm_up="held_out" in job))
     trainer.train()
     on_gpu = torch.cuda.is_available()
     result = {

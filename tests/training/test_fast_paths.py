@@ -292,15 +292,13 @@ def test_on_cuda_the_fast_paths_give_the_stock_gradients(folders, architecture, 
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 
-@pytest.mark.parametrize(("free", "heaviest_tried"), [(1.5, True), (3, False)])
-def test_on_a_cpu_the_heaviest_micro_batch_is_tried_unless_memory_is_ample(free, heaviest_tried):
+def test_the_heaviest_micro_batch_is_tried_without_sharing_prefixes():
     class Source(list):
         lengths = np.array([30, 20, 10])
 
-    plan = SimpleNamespace(device="cpu", peak_bytes_per_device=1, free_bytes_per_device=free)
-    plan.micro_batch_tokens, plan.global_batch_size = 50, 8
-    engine = SimpleNamespace(plan=plan, group=SimpleNamespace(device=CPU), dtypes=dict, drop_gradients=list)
-    passes, tried = Passes(engine, SimpleNamespace(paths=Paths(flat=True, shared_prefixes=True)), None), []
+    plan = SimpleNamespace(micro_batch_tokens=50, global_batch_size=8)
+    engine = SimpleNamespace(plan=plan, group=Group(), dtypes=dict, drop_gradients=list)
+    passes, tried = Passes(engine, SimpleNamespace(paths=FAST), None), []
     passes.learn = lambda share, **_: tried.extend(batch.input_ids.numel() for batch in share.micro_batches)
     passes.try_heaviest(Source((np.ones(length, int),) * 2 for length in Source.lengths))
-    assert tried == ([2, 50] if heaviest_tried else [2])
+    assert tried == [2, 50]

@@ -64,16 +64,12 @@ class Passes:
 
     def try_heaviest(self, source: "Examples") -> dict[str, list[str]]:
         """Run out of memory now if the run ever would. Returns the types seen, and leaves no gradient."""
-        engine, plan, padded = self.engine, self.engine.plan, not self.scorer.paths.flat
+        engine, padded = self.engine, not self.scorer.paths.flat
+        budget, examples = engine.plan.micro_batch_tokens, engine.plan.global_batch_size
+        heaviest = heaviest_micro_batch(source.lengths, budget, examples, padded=padded)
         # Filler first, so that the heavy one meets gradients that are already there, as it may in a step.
-        batches = [self.collate([])]
-        # On a CPU the trial takes many seconds, and the estimate is known to be far closer than a factor of two.
-        if plan.device != "cpu" or 2 * plan.peak_bytes_per_device > plan.free_bytes_per_device or padded:
-            heaviest = heaviest_micro_batch(
-                source.lengths, plan.micro_batch_tokens, plan.global_batch_size, padded=padded
-            )
-            batches.append(self.collate([source[index] for index in heaviest], may_share=False))
-        self.learn(Share([[] for _ in batches], batches, 1, 1), step_follows=False)
+        batches = [self.collate([]), self.collate([source[index] for index in heaviest], may_share=False)]
+        self.learn(Share([[], []], batches, 1, 1), step_follows=False)
         dtypes = engine.dtypes()
         engine.drop_gradients()
         return dtypes
