@@ -59,6 +59,15 @@ def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
             console.say(finishing.closing_lines(settings, result))
 
 
+def import_libraries() -> None:
+    # What imports make lasts as long as the process, so the collector need never search it.
+    gc.disable()
+    with redirect_stdout(sys.stderr):
+        import ftrun.training.session  # noqa: F401
+    gc.freeze()
+    gc.enable()
+
+
 def fail_alone(job: "Job | None", rank: Rank, failure: Failure) -> None:
     """What `ftrun train` does about a failure, for a worker under another launcher."""
     console.error(failure.message)
@@ -85,8 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with rank.own_console(), ExitStack() as resources:
         try:
             if rank.control:
-                with redirect_stdout(sys.stderr):
-                    import ftrun.training.session  # noqa: F401 (the slow imports, while `ftrun train` plans)
+                import_libraries()  # while `ftrun train` plans
                 rank.wait_for_instructions()
             parser = Parser(prog="python -m ftrun.worker", description="One rank of a run.")
             add_settings(parser)

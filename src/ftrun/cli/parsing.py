@@ -1,6 +1,7 @@
 """Flags made from the settings' definition, and the one place where errors become exit codes."""
 
 import argparse
+import atexit
 import errno
 import gc
 import os
@@ -98,6 +99,7 @@ def default_of(field: FieldInfo) -> str:
 def collect_garbage_seldom() -> None:
     """The libraries' imports make millions of lasting objects, and searching them again and again takes seconds."""
     gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
