@@ -42,6 +42,8 @@ def test_every_documented_command_parses():
     commands = [
         found[1] for line in lines if (found := re.match(r"[# ]*(?:[A-Z_0-9]+=\S+ +)*ftrun (\w+ [^|>]*)", line))
     ]
+    # In running text, a command with several flags is an example and not a mention.
+    commands += [found for text in texts for found in re.findall(r"`ftrun (\w+(?:\s+--[\w-]+ [\w./-]+){2,})`", text)]
     commands = [command for command in commands if command.split()[0] in COMMANDS and "[" not in command]
     assert len(commands) > 20
     parser = build_parser()

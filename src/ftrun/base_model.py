@@ -1,6 +1,7 @@
 """Finds the base model's files, wherever they are, and reads its config and tokenizer."""
 
 import hashlib
+from contextlib import nullcontext
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -41,15 +42,25 @@ def fetch(location: str, cache_folder: Path, *, weights: bool = True) -> Path:
     if not console.on_terminal():
         disable_progress_bars()
     try:
-        folder = Path(snapshot_download(location, ignore_patterns=[*skipped, "*.bin"]))
-        if weights and not any(folder.glob("*.safetensors")):
-            snapshot_download(location, ignore_patterns=list(skipped))
+        # The Hub's client draws its bars even when it has nothing to fetch.
+        cached_or_small = not weights or is_cached(location)
+        with disable_progress_bars() if cached_or_small else nullcontext():
+            folder = Path(snapshot_download(location, ignore_patterns=[*skipped, "*.bin"]))
+            if weights and not any(folder.glob("*.safetensors")):
+                snapshot_download(location, ignore_patterns=list(skipped))
     except (OSError, ValueError) as problem:
         raise UserError(
             f"{location} is not a folder, and could not be fetched from the Hub: {str(problem).splitlines()[0]}\n"
             "Check the name. A gated or private model needs `hf auth login` or HF_TOKEN."
         ) from None
     return folder
+
+
+def is_cached(repo: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(repo, "config.json")
+    return isinstance(config, str) and any(any(Path(config).parent.glob(pattern)) for pattern in WEIGHT_FILES)
 
 
 def model_folder(settings: Settings, *, weights: bool = True) -> Path:

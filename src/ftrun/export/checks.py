@@ -126,8 +126,9 @@ def check_loss(
         undone = _loss_before_rounding(model, changes, probe) if changes and stored.itemsize < 4 else math.nan
         only_rounding = abs(undone - probe.loss) <= tolerance
     if only_rounding:
+        kind = str(stored).removeprefix("torch.")
         advice = " The adapter in adapter/ keeps all of it." if settings.uses_adapter else ""
-        console.warn(f"the probe loss is {both}: rounding to the base's {stored} lost some of the update.{advice}")
+        console.warn(f"the probe loss is {both}: rounding to the base's {kind} lost some of the update.{advice}")
         return result | {"verdict": "rounded"}
     raise FtrunError(f"the export is not the model that was trained: the probe loss is {both}.")
 
