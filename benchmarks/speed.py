@@ -37,18 +37,20 @@ TRL = {
     "rebalance-2": batches_of(2, activation_checkpointing=False, train_sampling_strategy="batch_rebalance"),
     "rebalance-4": batches_of(4, activation_checkpointing=False, train_sampling_strategy="batch_rebalance"),
     # Packing regroups the examples, so its steps, and its held-out loss, need not be the others'.
-    "packing": batches_of(1, activation_checkpointing=False, packing=True, max_length=512),
+    "packing": batches_of(1, activation_checkpointing=False, packing=True),
 }
 
 
 def time_ftrun(settings: Settings, plan: Plan, folder: Path) -> dict[str, Any]:
     run_ftrun(settings, plan, folder)
     record = records.read_record(output := folder / "out")
+    before, after = records.read_lines(output, records.EVALUATIONS)
     assert record and record["plan"]["engine"] == record["engine"] == plan.engine
     return {
         "steps": [line["step_seconds"] for line in records.read_lines(output, records.METRICS)],
         "peak": max(record["peak_bytes"]),
-        "held_out": records.read_lines(output, records.EVALUATIONS)[-1]["loss"],
+        "held_out": after["loss"],
+        "held_out_before": before["loss"],
         "shares_prefixes": record["paths"].get("shared_prefixes", False),
     }
 
@@ -103,7 +105,9 @@ def compare(case: str, arguments: argparse.Namespace, scratch: Path) -> bool:
                 if name == "ftrun":
                     run = time_ftrun(settings, plan, Path(folder))
                 else:
-                    _, run = run_trl(settings, plan, Path(folder), options=TRL[name], held_out=files["eval_dataset"])
+                    # Short packs are the fastest, but must cut no example.
+                    options = TRL[name] | ({"max_length": max(512, plan.longest_example)} if name == "packing" else {})
+                    _, run = run_trl(settings, plan, Path(folder), options=options, held_out=files["eval_dataset"])
             runs.append(run | {"seconds": sum(run["steps"])})
             print(case, name, run, file=sys.stderr, flush=True)
 
@@ -124,9 +128,9 @@ def compare(case: str, arguments: argparse.Namespace, scratch: Path) -> bool:
             f"| {median['peak'] / 2**30:.2f} | {median['held_out']:.4f} |",
             flush=True,
         )
-    return all(
-        abs(median["held_out"] / ours["held_out"] - 1) < 0.01 for name, median in medians.items() if name != "packing"
-    )
+    learned = abs(results["ftrun"][0]["held_out_before"] - ours["held_out"])
+    gaps = [abs(median["held_out"] - ours["held_out"]) for name, median in medians.items() if name != "packing"]
+    return max(gaps) < 0.05 * learned
 
 
 def main() -> None:
@@ -140,13 +144,13 @@ def main() -> None:
     parser.add_argument("--micro-batch-tokens", type=int, help="for ftrun, to compare memory at TRL's size")
     arguments = parser.parse_args()
     print(
-        "| case | trainer | real tokens/s, median (range) | ftrun's lead | share of matmul GFLOP/s | peak GiB "
+        "| case | trainer | real tokens/s, median (range) | ftrun's lead | share of matmul GFLOP/s | peak GiB a rank "
         "| held-out loss |\n" + "|---" * 7 + "|"
     )
     with tempfile.TemporaryDirectory() as scratch:
         unequal = [case for case in arguments.cases if not compare(case, arguments, Path(scratch))]
     if unequal:
-        raise SystemExit(f"The held-out losses are more than 1% apart in {', '.join(unequal)}: that is no fair race.")
+        raise SystemExit(f"In {', '.join(unequal)} the held-out losses differ by over 5% of their fall: no fair race.")
 
 
 if __name__ == "__main__":

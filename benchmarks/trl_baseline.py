@@ -28,7 +28,7 @@ class Stopwatch(TrainerCallback):
     def do_as_ftrun_before_step_1(self, model: Any, optimizer: Any, rows: Any) -> None:
         """Make Adam's state and try the longest row, so that neither trainer's first step is a cold one."""
         longest = torch.tensor([max(rows["input_ids"], key=len)], device=model.device)
-        model.train()(input_ids=longest, labels=longest, use_cache=False).loss.backward()
+        model.train()(input_ids=longest, labels=longest, use_cache=False, fused_lm_head=True).log_probs.sum().backward()
         model.zero_grad()
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -39,6 +39,13 @@ class Stopwatch(TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.times.append(time.time())
+
+
+class InOrder(SFTTrainer):
+    def _get_train_sampler(self, *arguments: Any) -> Any:
+        sampler = super()._get_train_sampler(*arguments)
+        sampler.shuffle = False  # batch_rebalance would take other steps than ftrun does
+        return sampler
 
 
 def rows_of(path: str) -> list[dict[str, Any]]:
@@ -78,7 +85,7 @@ def make_trainer(job: dict[str, Any], watch: Stopwatch) -> SFTTrainer:
         **({"quantization_config": four_bits, "device_map": {"": arguments.device}} if method == "qlora" else {}),
     )
     adapter = LoraConfig(r=16, lora_alpha=32, lora_dropout=job["lora_dropout"], target_modules="all-linear")
-    trainer = SFTTrainer(
+    trainer = InOrder(
         model,
         arguments,
         train_dataset=Dataset.from_list(rows_of(job["rows"])),

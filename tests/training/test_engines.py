@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import tiny
+from support.command import ftrun
 from support.reference import assert_matches, plain_loop
 from support.runs import assert_engine, assert_same_run, metrics_of, record_of, workers
 
@@ -72,6 +73,14 @@ def test_compiling_changes_nothing_or_steps_aside(job, tmp_path, method, profile
     assert_engine(tmp_path, profile, 2)
     assert_matches(tmp_path, plain_loop(settings))
     assert record_of(tmp_path)["compiled"] == ("is not compiled" not in result.output) == (profile != "zero3")
+
+
+@pytest.mark.parametrize(("backend", "cause"), [("inductor", "C++ compiler"), ("indoctor", "indoctor")])
+def test_a_compiler_that_fails_is_the_users_to_mend(job, tmp_path, backend, cause):
+    environment = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    block = json.dumps({"torch_compile_backend": backend})
+    result = ftrun("train", expect=2, env=environment, **job, trainer=block, output_dir=tmp_path / "out")
+    assert cause in result.output.partition("error: trainer: torch_compile failed")[2]
 
 
 def test_a_dequantized_merge_rounds_only_the_layers_that_training_quantised(job, tmp_path):

@@ -77,13 +77,13 @@ def gradients(model, loss):
     )
 
 
-def probed(model, scorer, longest=40, device=CPU):
+def probed(model, scorer, longest=40, device=CPU, budget=0):
     @torch.no_grad()
     def token_losses(examples):
         batch = collate(examples, device, padded=not scorer.paths.flat, share_prefixes=scorer.paths.shared_prefixes)
         return model.eval()(micro_batch=batch)["token_losses"]
 
-    return choose_paths(scorer, token_losses, EXAMPLES, longest, Group(device=device))
+    return choose_paths(scorer, token_losses, EXAMPLES, longest, Group(device=device), budget)
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
@@ -187,7 +187,7 @@ def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
     model, scorer = build(folders("llama"))
 
     def by_row_length(_module, _inputs, output):
-        return output * (1 if output.shape[:2].numel() in (38, 48) else 9)
+        return output * (1 if output.shape[:2].numel() in (43, 57) else 9)
 
     scorer.model.model.layers[0].mlp.register_forward_hook(by_row_length)
     assert probed(model, scorer) == replace(FAST, shared_prefixes=False)
@@ -220,6 +220,24 @@ def test_a_window_that_only_the_mask_applies_keeps_long_examples_padded(tmp_path
     folder = tiny.make_model(tmp_path, "phimoe", sliding_window=24, num_local_experts=2)
     assert not probed(*build(folder), longest=40).flat
     assert probed(*build(folder), longest=20).flat
+
+
+def test_llama_4_is_padded_where_a_tokens_place_in_the_row_would_count(tmp_path):
+    sizes = {
+        "floor_scale": 50,
+        "attn_scale": 9.0,
+        "no_rope_layers": [0, 0],
+        "intermediate_size_mlp": 64,
+        "head_dim": 16,
+    }
+    model, scorer = build(tiny.make_model(tmp_path, "llama4_text", moe_layers=[], **sizes), method="full")
+    assert probed(model, scorer, budget=49).flat
+    assert not probed(model, scorer, budget=50).flat
+    losses = []
+    for flat in (False, True):
+        with scorer.using(Paths(flat=flat)):
+            losses.append(model(micro_batch=collate(EXAMPLES, CPU, padded=not flat))["token_losses"])
+    assert not torch.allclose(*losses, atol=1e-5), "the model no longer needs this exception"
 
 
 def test_names_are_those_of_pefts_adapter_files(folders):

@@ -87,13 +87,16 @@ class Launcher(ExitStack):
 
     def end(self) -> None:
         """psutil checks that a process id still means the same process before it signals."""
-        for process in list(self.family):
+        try:
             with suppress(psutil.NoSuchProcess):
-                process.suspend()  # or it could start a rank between being looked at and being killed
-                self.family.update(process.children(recursive=True))
-        for process in self.family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+                self.process.suspend()  # or it could start a rank between being looked at and being killed
+            for process in list(self.family):
+                with suppress(psutil.NoSuchProcess):
+                    self.family.update(process.children(recursive=True))
+        finally:
+            for process in self.family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         # A GPU's memory is free for a restart only once its process has really gone.
         deadline = time.monotonic() + 60
         while any(map(is_alive, self.family)) and time.monotonic() < deadline:

@@ -46,7 +46,7 @@ def flat_attention(
 def at(places: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor:
     if places is None:
         return tokens
-    # On CUDA `index_select` would add up a shared token's gradients in 16 bits, and in no fixed order.
+    # On CUDA `index_select` would add up a shared token's gradients one at a time, in no fixed order.
     return embedding(places, tokens.flatten(1)).unflatten(1, tokens.shape[1:])
 
 

@@ -1,10 +1,14 @@
 """torch.compile on the parts of a layer that do not depend on how a micro-batch is made up."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed, InvalidBackend
 
 from ftrun import console
+from ftrun.errors import UserError
 from ftrun.layers import language_model
 from ftrun.planning.plan import Plan
 from ftrun.training.model import decoder_layers
@@ -12,6 +16,16 @@ from ftrun.training.model import decoder_layers
 OPTIONS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
 
+@contextmanager
+def compiler_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (BackendCompilerFailed, InvalidBackend) as problem:
+        reason = " ".join(str(problem).partition("\n\n")[0].split())
+        raise UserError(f"trainer: torch_compile failed: {reason}\nMend that, or train without it.") from None
+
+
+@compiler_errors_explained()
 def compile_layers(model: Any, block: dict[str, Any], plan: Plan) -> bool:
     """As the `trainer:` block asks. The Trainer would compile the whole model, and again for each set of lengths."""
     if not any(block.get(option) for option in OPTIONS):

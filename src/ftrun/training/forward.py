@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ftrun.training.attention import FLAT
+from ftrun.training.attention import FLAT, at
 from ftrun.training.batches import MicroBatch
 from ftrun.training.fast_lora import plain_lora_layers, switch_fast_lora
 from ftrun.training.loss import ChunkedLoss, LogitRule
@@ -74,11 +74,11 @@ class Scorer:
         else:
             inputs["attention_mask"] = batch.attention_mask
         if self.paths.chunked_loss:
-            hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, batch.scored)
+            hidden = at(batch.scored, self.model.base_model(**inputs)[0].flatten(0, 1))
             loss, token_losses = self.head(hidden, batch.targets)
             return {"loss": loss, "token_losses": token_losses}
         output = self.stock_forward(**inputs, **({"output_router_logits": True} if self.router_loss else {}))
-        logits = output.logits.flatten(0, 1).index_select(0, batch.scored).float()
+        logits = at(batch.scored, output.logits.flatten(0, 1)).float()
         token_losses = nn.functional.cross_entropy(logits, batch.targets, reduction="none")
         scores = {"loss": token_losses.sum(), "token_losses": token_losses.detach()}
         return scores | ({"router_loss": output.aux_loss} if self.router_loss else {})

@@ -18,6 +18,7 @@ from ftrun.checkpoints import store
 from ftrun.checkpoints.saver import Saver
 from ftrun.errors import FtrunError
 from ftrun.launching.job import Job
+from ftrun.training.compiling import compiler_errors_explained
 from ftrun.training.passes import Passes, Share
 from ftrun.training.probe import choose_paths
 from ftrun.training.progress import Progress
@@ -61,13 +62,13 @@ class TrainingLoop:
         if (running := engine.running()) != job.plan.engine:
             raise FtrunError(f"{job.plan.profile} needs the {job.plan.engine} engine, but the model is in {running}.")
         self.resume()
-        with self.timed("probe"):
+        with self.timed("probe"), compiler_errors_explained():
             if self.settings.fast_paths:
                 samples = [data.train[index] for index in range(min(3, len(data.train)))]
                 longest = max(int(source.lengths.max()) for source in (data.train, data.eval) if source)
-                scorer = self.passes.scorer
-                scorer.use(choose_paths(scorer, self.passes.token_losses, samples, longest, self.group))
-        with self.timed("heaviest_micro_batch"):
+                scorer, budget = self.passes.scorer, job.plan.micro_batch_tokens
+                scorer.use(choose_paths(scorer, self.passes.token_losses, samples, longest, self.group, budget))
+        with self.timed("heaviest_micro_batch"), compiler_errors_explained():
             dtypes = engine.dtypes() if self.finished else self.passes.try_heaviest(data.train)
         self.facts |= {"engine": running, "local_params": self.group.gather(engine.local_params())}
         self.facts |= {"paths": asdict(self.passes.scorer.paths), "dtypes": dtypes | {"compute": [job.plan.precision]}}

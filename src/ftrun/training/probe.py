@@ -32,11 +32,10 @@ def choose_paths(
     samples: Sequence[Tokens],
     longest: int,
     group: Group,
+    budget: int = 0,
 ) -> Paths:
     """`token_losses` scores examples, with no gradient, by the scorer's current paths."""
-    # The samples' ends, as their beginnings may all be the same. Only the first and the last share a prefix.
-    text = np.resize(np.concatenate([input_ids[-16:] for input_ids, _ in samples]), 32)
-    examples = [(tokens, tokens) for tokens in (text[:16], text[16:25], np.append(text[:6], text[25:]))]
+    examples = probe_examples(samples)
     tf32 = group.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
     tolerance = max(TOLERANCE[scorer.dtype], TF32_TOLERANCE if tf32 else 0)
     expected = token_losses(examples)
@@ -54,7 +53,7 @@ def choose_paths(
             found = hidden_window(scorer, longest) if scorer.windows_seen else "this model has its own attention code"
         return next(filter(None, group.gather(found)), None)
 
-    wanted = {"flat": why_not_flat(scorer.model, longest)}
+    wanted = {"flat": why_not_flat(scorer.model, longest, budget)}
     wanted["chunked_loss"] = "the router's loss needs them" if scorer.router_loss else None
     if scorer.lora_layers:
         wanted["fast_lora"] = None
@@ -74,8 +73,18 @@ def choose_paths(
     return paths if paths.flat else replace(paths, varlen_attention=False, shared_prefixes=False)
 
 
-def why_not_flat(model: Any, longest: int) -> str | None:
+def probe_examples(samples: Sequence[Tokens]) -> list[Tokens]:
+    """From the samples' ends, as their beginnings may all be the same. The first and the last share a short prefix."""
+    opening, text = samples[0][0][:1], np.resize(np.concatenate([input_ids[-16:] for input_ids, _ in samples]), 36)
+    bodies = (text[:14], text[14:22], np.append(text[:4], text[22:]))
+    return [(tokens := np.append(opening, body), tokens) for body in bodies]
+
+
+def why_not_flat(model: Any, longest: int, budget: int) -> str | None:
     config = model.config.get_text_config()
+    # Llama 4 goes by a token's place in the row, not by its position id, and only far beyond the probe's length.
+    if getattr(config, "attn_temperature_tuning", False) and budget >= config.floor_scale:
+        return f"this model scales attention in rows of {config.floor_scale:,} tokens or more"
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if longest <= (getattr(config, "attention_chunk_size", None) or 0):
         kinds.discard("chunked_attention")
