@@ -40,7 +40,7 @@ class Launcher(ExitStack):
         self.noise, self.noise_copied = self.enter_context(tempfile.TemporaryFile("a+b")), 0  # noqa: SIM115
         sys.stdout.flush()
         self.process = psutil.Popen(
-            [*self.command, *as_flags(settings)],
+            [*quicker(self.command), *as_flags(settings)],
             env=self.environment(threads_per_rank(placement, hardware.cores)),
             stdin=subprocess.DEVNULL,
             stdout=2,
@@ -102,6 +102,12 @@ class Launcher(ExitStack):
         while any(map(is_alive, self.family)) and time.monotonic() < deadline:
             time.sleep(0.02)
         self.process.wait()
+
+
+def quicker(command: list[str]) -> list[str]:
+    """`accelerate-launch` is `accelerate launch` without the seconds spent importing every other subcommand."""
+    direct = Path(f"{command[0]}-launch")
+    return [str(direct), *command[2:]] if command[1] == "launch" and direct.is_file() else command
 
 
 def is_alive(process: psutil.Process | None) -> bool:

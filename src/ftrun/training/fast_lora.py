@@ -33,7 +33,11 @@ def drop_(values: torch.Tensor, dropped: torch.Tensor) -> torch.Tensor:
 
 
 def without(dropped: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
-    return values if dropped is None else drop_(values.clone(memory_format=torch.contiguous_format), dropped)
+    if dropped is None:
+        return values
+    if dropped.dtype == torch.bool:
+        return torch.where(dropped, 0, values)  # one pass, where a copy and a fill would take two
+    return drop_(values.clone(memory_format=torch.contiguous_format), dropped)
 
 
 class LoraFunction(torch.autograd.Function):
