@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from support import tiny
 from support.reference import examples_in, summed_loss, target_count
-from support.runs import faults, metrics_of, record_of, workers
+from support.runs import assert_engine, faults, metrics_of, record_of, workers
 
 pytestmark = pytest.mark.launch
 
@@ -21,6 +21,7 @@ def plain_loss(model, rows):
 def test_held_out_loss_counts_each_token_once_on_every_profile(job, tmp_path, profile, ranks):
     rows, output = tiny.write_jsonl(tmp_path / "held.jsonl", tiny.make_rows(7, seed=1)), tmp_path / "out"
     workers(ranks, **job, method="lora", profile=profile, eval_dataset=rows, eval_steps=4, output_dir=output)
+    assert_engine(output, profile, ranks)
     lines = metrics_of(output, "evaluations")
     assert [line["step"] for line in lines] == [0, 4, 6]
     assert lines[0]["loss"] == pytest.approx(plain_loss(job["model_dir"], rows), abs=1e-4)
@@ -37,6 +38,7 @@ def test_the_best_step_is_exported_and_the_run_ends_early(job, tmp_path, profile
     settings = job | {"method": "full", "epochs": 9, "warmup_ratio": 0, "keep_checkpoints": 1, "profile": profile}
     settings |= {"eval_dataset": rows, "eval_steps": 1, "export_best": True, "early_stopping": 3}
     workers(2, **settings, output_dir=(output := tmp_path / "out"))
+    assert_engine(output, profile, 2)
     lines = metrics_of(output, "evaluations")
     best = min(lines[1:], key=lambda line: line["loss"])
     assert len(metrics_of(output)) == best["step"] + 3 < 27
