@@ -4,12 +4,15 @@ from pathlib import Path
 
 import pytest
 
+from ftrun import hub_kernels
 from ftrun.settings_sources import without_settings
 from support import tiny
 from support.runs import workers
 
 # Before any test module imports torch. Tests run side by side, and idle threads spin on cores that others need.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests build models in their own processes too, and on a GPU transformers would fetch kernels for them.
+hub_kernels.choose(False)
 pytest_plugins = ["support.s3_server"]
 
 

@@ -15,6 +15,10 @@ __all__ = ["FtrunError", "Settings", "Stopped", "UserError", "load_settings", "t
 
 def train(settings: Settings) -> "Result":
     """What `ftrun train` does. Raises `UserError`, `Stopped` or `FtrunError` where that exits 2, 75 or 1."""
+    from ftrun import hub_kernels
+
+    hub_kernels.choose(settings.hub_kernels, runs_model=False)
+
     from ftrun.launching import driver
 
     return driver.train(settings)

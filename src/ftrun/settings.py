@@ -149,6 +149,7 @@ class LaunchSettings(Group):
         None, "Recompute activations to save memory.", bare=True, shown="on unless known to fit without")
     recompute_layers: t.Whole | None = setting(None, "Recompute only this many layers.", shown="planned")
     fast_paths: t.Switch = setting(True, "Use flat micro-batches and the other fast paths that pass the probe.")
+    hub_kernels: t.Switch = setting(False, "Let transformers fetch GPU kernels from the Hub, and run them.")
     force: t.Switch = setting(False, "Start even if the run is estimated not to fit.")
     max_restarts: t.Whole = setting(0, "Restart from the last checkpoint up to N times after a rank is lost.")
     collective_timeout: t.Seconds = setting(1800.0, "How long ranks wait for one that hangs.")

@@ -11,7 +11,7 @@ from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ftrun import console
+from ftrun import console, hub_kernels
 from ftrun.cli.parsing import Parser, add_settings, collect_garbage_seldom, settings_from
 from ftrun.errors import Stopped, UserError
 from ftrun.input_checks import check_inputs
@@ -28,8 +28,9 @@ EXPORT_STOPPED = "Stopped after training had finished. Run the same command agai
 
 def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
     check_inputs(settings)
+    hub_kernels.choose(settings.hub_kernels)
 
-    from ftrun import finishing
+    from ftrun import base_model, finishing
     from ftrun.launching.arrival import job_for
 
     job = job_for(settings, rank, resources)
@@ -38,9 +39,12 @@ def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
     if not rank.control:
         rank.on_failure = partial(fail_alone, job, rank)
 
+    from ftrun.export.architecture import skeleton_of
     from ftrun.training import session
     from ftrun.training.group import joined
 
+    if settings.hub_kernels:
+        hub_kernels.require(skeleton_of(base_model.model_folder(settings), settings), job.plan.device)
     opened = session.prepare_model(job)
     with joined(rank, settings, job.plan.device) as group:
         job = session.agreed(job, group)
@@ -63,6 +67,7 @@ def import_libraries() -> None:
     # What imports make lasts as long as the process, so the collector need never search it.
     gc.disable()
     with redirect_stdout(sys.stderr):
+        hub_kernels.choose(hub_kernels.in_environment())
         import ftrun.training.session  # noqa: F401
     gc.freeze()
     gc.enable()
@@ -86,7 +91,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as problem:
         console.error(str(problem))
         return problem.exit_code
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     rank = Rank()
     if not rank.control:
         rank.on_failure = partial(fail_alone, None, rank)

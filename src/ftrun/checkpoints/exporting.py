@@ -15,7 +15,7 @@ from ftrun.settings import Settings
 from ftrun.settings_sources import load_settings
 
 # These belong to the run's own machine and destination.
-NOT_CARRIED_OVER = ("hub_repo", "work_dir", "cache_dir", "checkpoint_dir")
+NOT_CARRIED_OVER = ("hub_repo", "work_dir", "cache_dir", "checkpoint_dir", "hub_kernels")
 
 
 def export_checkpoint(location: str, changes: dict[str, Any]) -> int:

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from ftrun import console
+from ftrun import console, hub_kernels
 from ftrun.errors import UserError
 from ftrun.input_checks import require_source
 from ftrun.settings import Settings
@@ -18,19 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", metavar="X", type=float, default=0.0, help="sample (default: 0, greedy)")
     parser.add_argument("--model-dir", metavar="DIR", help="an adapter's base (default: the one it names)")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+    parser.add_argument("--hub-kernels", action="store_true", help="let transformers fetch GPU kernels from the Hub")
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_source("DIR", arguments.location)
     if arguments.max_new_tokens < 1 or not 0 <= arguments.temperature < float("inf"):
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+    hub_kernels.choose(arguments.hub_kernels)
 
     from ftrun.export.chat import Conversation
     from ftrun.export.loading import quiet_libraries
 
     quiet_libraries()
     cache = os.environ.get("FTRUN_CACHE_DIR") or None
-    settings = Settings(trust_remote_code=arguments.trust_remote_code, cache_dir=cache)
+    settings = Settings(
+        trust_remote_code=arguments.trust_remote_code, hub_kernels=arguments.hub_kernels, cache_dir=cache
+    )
     conversation = Conversation(arguments.location.rstrip("/"), settings, base=arguments.model_dir)
     options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature")}
     if arguments.prompt is not None:

@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ftrun import console
+from ftrun import console, hub_kernels
 from ftrun.cli.parsing import add_settings, settings_from
 from ftrun.errors import UserError
 from ftrun.input_checks import check_inputs
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
+    hub_kernels.choose(settings.hub_kernels, runs_model=False)
     check_inputs(settings)
     if arguments.show < 0:
         raise UserError("--show takes a whole number from 0.")

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from ftrun import hub_kernels
 from ftrun.cli.parsing import add_settings, settings_from
 
 
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
+    hub_kernels.choose(settings.hub_kernels, runs_model=False)
 
     from ftrun.doctor.checks import examine
     from ftrun.doctor.findings import scrubbed

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ftrun import hub_kernels
 from ftrun.settings import Settings
 from ftrun.settings_sources import flag_of
 
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    hub_kernels.choose(False)
+
     from ftrun.checkpoints.exporting import export_checkpoint
 
     names = (*CHANGEABLE, "output_dir", "overwrite", "trust_remote_code")

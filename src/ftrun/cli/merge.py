@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from ftrun import hub_kernels
 from ftrun.cli.parsing import flags_given
 from ftrun.input_checks import require_source
 from ftrun.settings import Settings
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags = flags_given(arguments, Settings)
     settings = load(Settings, None, environment, flags)
     require_source("--adapter-dir", arguments.adapter_dir)
+    hub_kernels.choose(False)
 
     import torch
 

@@ -6,6 +6,7 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
+from ftrun import hub_kernels
 from ftrun.cli.parsing import add_settings, settings_from
 from ftrun.console import counted, size
 from ftrun.input_checks import check_inputs, warn_of_ignored
@@ -27,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     check_inputs(settings, dataset="dataset_dir" in settings.model_fields_set)
     warn_of_ignored(settings)
+    hub_kernels.choose(settings.hub_kernels, runs_model=False)
 
     from ftrun.launching import cluster
     from ftrun.launching.job import plan_job

@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from ftrun import hub_kernels
 from ftrun.cli.parsing import add_settings, flags_given
 from ftrun.input_checks import check_inputs
 from ftrun.launching.slurm_settings import SlurmSettings, Submission
@@ -18,13 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     submission = load(Submission, arguments.config, os.environ, flags_given(arguments, Submission))
     check_inputs(submission)
+    environ = dict(os.environ)  # the job gets the user's variables, and makes its own choice
+    hub_kernels.choose(submission.hub_kernels, runs_model=False)
 
     from ftrun.launching import slurm_submit
 
     request = slurm_submit.checked(submission, may_write=not arguments.print)
     if arguments.print:
-        print(slurm_submit.printable_script(request, os.environ), end="")
+        print(slurm_submit.printable_script(request, environ), end="")
     else:
-        job, script, log = slurm_submit.submit(request, os.environ)
+        job, script, log = slurm_submit.submit(request, environ)
         print(f"Script: {script}\nLog:    {log}\n{job}")
     return 0

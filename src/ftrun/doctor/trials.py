@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from ftrun import hub_kernels
 from ftrun.doctor.children import ANSWER
 
 REPEATS = 5
@@ -87,5 +88,6 @@ def deepspeed() -> str:
 
 
 if __name__ == "__main__":
+    hub_kernels.choose(False)
     trial = {"all_reduce": all_reduce, "bitsandbytes": bitsandbytes, "deepspeed": deepspeed}[sys.argv[1]]
     print(f"\n{ANSWER}{trial()}")

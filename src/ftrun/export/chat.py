@@ -7,9 +7,10 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, TextStreamer
 
-from ftrun import console
+from ftrun import console, hub_kernels
 from ftrun.base_model import fetch, load_part, model_folder
 from ftrun.errors import UserError
+from ftrun.export.architecture import skeleton_of
 from ftrun.export.loading import load_model
 from ftrun.export.merge_alone import named_base
 from ftrun.export.metadata import as_list, read_object
@@ -37,6 +38,8 @@ class Conversation:
         self.tokenizer = load_part(AutoTokenizer, folder if has_tokenizer else weights, settings, "tokenizer")
         # Most CPUs emulate 16-bit arithmetic, very slowly.
         device, dtype = ("auto", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+        if settings.hub_kernels:
+            hub_kernels.require(skeleton_of(weights, settings), "cpu" if device == "cpu" else "cuda")
         self.model = load_model(weights, adapter, settings, device=device, dtype=dtype)
         self.messages: list[dict[str, str]] = []
         if not self.tokenizer.chat_template:

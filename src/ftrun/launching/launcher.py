@@ -14,6 +14,7 @@ from typing import Self
 
 import psutil
 
+from ftrun import hub_kernels
 from ftrun.errors import UserError
 from ftrun.launching import cluster, control
 from ftrun.launching.command import launcher_command, threads_per_rank
@@ -41,7 +42,7 @@ class Launcher(ExitStack):
         sys.stdout.flush()
         self.process = psutil.Popen(
             [*quicker(self.command), *as_flags(settings)],
-            env=self.environment(threads_per_rank(placement, hardware.cores)),
+            env=self.environment(settings, threads_per_rank(placement, hardware.cores)),
             stdin=subprocess.DEVNULL,
             stdout=2,
             stderr=2 if settings.verbose else self.noise,
@@ -66,12 +67,13 @@ class Launcher(ExitStack):
         same = self.placement._replace(reason=placement.reason) == placement and self.device == hardware.device
         return same and self.process.poll() is None
 
-    def environment(self, threads: str) -> dict[str, str]:
+    def environment(self, settings: Settings, threads: str) -> dict[str, str]:
         # Huge pages spare CPU ranks a page fault for every 4 KB of activations.
         environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if self.device == "cpu" else {}
         environment |= {key: value for key, value in without_settings(os.environ).items() if key[:4] != "PET_"}
         return environment | {
             control.VARIABLE: str(self.control.folder),
+            hub_kernels.VARIABLE: str(int(settings.hub_kernels)),  # ranks import before they get their flags
             "OMP_NUM_THREADS": threads,
             # A scheduler may signal the launcher too, which must then neither die nor hurry the save.
             "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
