@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-slow lint wheel-check interop bench soak docs
+.PHONY: setup demo test test-quick test-slow lint wheel-check torch-check interop bench soak docs
 
 setup: .venv/.installed
 
@@ -32,6 +32,10 @@ lint: setup
 
 wheel-check: setup
 	tests/install/check.sh wheel
+
+torch-check: setup
+	tests/install/torch.sh oldest
+	tests/install/torch.sh newest
 
 interop: setup
 	$(BIN)/python tests/interop/check.py

@@ -1,5 +1,6 @@
 """Attention over a flat micro-batch, each example alone, so that no mask over the whole row is built."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 FLAT = "ftrun_flat"
+# torch 2.11 hands grouped heads to the kernel unasked, and has no argument for it.
+VARLEN_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def flat_attention(
@@ -59,6 +62,7 @@ def varlen(
     scale: float | None,
     window: int | None,
 ) -> torch.Tensor:
+    grouped: dict[str, Any] = {"enable_gqa": query.shape[1] != key.shape[1]} if VARLEN_TAKES_GQA else {}
     output = varlen_attn(
         query,
         key,
@@ -69,7 +73,7 @@ def varlen(
         max_k=longest,
         scale=scale,
         window_size=(window - 1 if window else -1, 0),
-        enable_gqa=query.shape[1] != key.shape[1],
+        **grouped,
     )
     assert isinstance(output, torch.Tensor)
     return output

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from ftrun.checkpoints.shards import WEIGHTS, Shard
@@ -22,6 +22,7 @@ from ftrun.settings import Settings
 from ftrun.training.adapters import trainable_parameters
 from ftrun.training.group import Group
 from ftrun.training.model import DTYPES
+from ftrun.training.older_fsdp import fully_shard
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
