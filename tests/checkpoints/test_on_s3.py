@@ -3,13 +3,19 @@ import pytest
 from ftrun import Settings, UserError
 from ftrun.cli import main
 from ftrun.launching import lock
-from support.runs import assert_same_run, faults, workers
+from support.runs import assert_engine, assert_same_run, faults, workers
 
 pytestmark = pytest.mark.launch
 
 
 def whole_checkpoints(s3):
     return sorted(int(key.split("/")[-2][5:]) for key in s3.fs.glob(f"{s3.uri}/model-checkpoints/*/complete.json"))
+
+
+def local_output(pod):
+    """Where a run for S3 keeps its records until it publishes."""
+    [folder] = pod.glob("outputs/*/run")
+    return folder.parent
 
 
 def test_a_new_pod_with_an_empty_disk_resumes(job, s3, tmp_path):
@@ -24,15 +30,18 @@ def test_a_new_pod_with_an_empty_disk_resumes(job, s3, tmp_path):
     )
     workers(2, expect=75, env=planted, **settings, profile="fsdp", cache_dir=tmp_path / "pod-1")
     assert whole_checkpoints(s3) == [1, 2]
+    assert_engine(local_output(tmp_path / "pod-1"), "fsdp", 2)
 
     killed = faults({"at": "upload", "step": 4, "rank": 1, "signal": "SIGKILL"})
     result = workers(2, expect=None, env=killed, **settings, profile="ddp", cache_dir=tmp_path / "pod-2")
     assert result.codes == [1, -9]
     assert whole_checkpoints(s3) == [2, 3]
+    assert_engine(local_output(tmp_path / "pod-2"), "ddp", 2)
 
     result = workers(3, **settings, profile="zero3", cache_dir=tmp_path / "pod-3")
     assert "step 4 of 6 is next" in result.output
     s3.fs.get(f"{s3.uri}/model/", f"{tmp_path}/published/", recursive=True)
+    assert_engine(tmp_path / "published", "zero3", 3)
     assert_same_run(tmp_path / "published", tmp_path / "unbroken", job["model_dir"])
     assert not (tmp_path / "published/checkpoints").exists()
     assert "Nothing to do" in workers(**settings, cache_dir=tmp_path / "pod-4").output

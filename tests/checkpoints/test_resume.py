@@ -71,6 +71,7 @@ def test_a_run_moves_through_every_profile(job, tmp_path, method, ring):
 
 def test_the_comparison_fails_without_adams_moments(lora, unbroken, stopped):
     workers(2, env=faults({"at": "step", "step": 5, "drop_moments": True}), **lora, profile="fsdp", output_dir=stopped)
+    assert_engine(stopped, "fsdp", 2)
     with pytest.raises(AssertionError):
         assert_same_run(stopped, unbroken, lora["model_dir"])
     assert update_error(*map(weights_of, (stopped, unbroken, lora["model_dir"]))) > 0.01
@@ -80,13 +81,17 @@ def test_the_comparison_fails_without_adams_moments(lora, unbroken, stopped):
 def test_on_the_same_layout_dropout_repeats_too(lora, tmp_path, profile, precision):
     settings = lora | {"lora_dropout": 0.3, "profile": profile, "precision": precision}
     workers(2, **settings, output_dir=tmp_path / "unbroken")
+    assert_engine(tmp_path / "unbroken", profile, 2)
     workers(2, expect=75, env=stop_in(4), **settings, output_dir=tmp_path / "broken")
+    assert_engine(tmp_path / "broken", profile, 2)
     workers(2, **settings, output_dir=tmp_path / "broken")
+    assert_engine(tmp_path / "broken", profile, 2)
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken", lora["model_dir"])
 
 
 def test_each_rank_writes_its_share_and_no_frozen_weight(lora, tmp_path):
     workers(2, **lora, profile="ddp", save_steps=1, keep_checkpoints=3, output_dir=tmp_path)
+    assert_engine(tmp_path, "ddp", 2)
     assert checkpoints_in(tmp_path) == [4, 5, 6]
     files = [load_file(path) for path in (tmp_path / "checkpoints/step-00000006").glob("*.safetensors")]
     assert all("lora_" in name for file in files for name in file)
@@ -96,6 +101,7 @@ def test_each_rank_writes_its_share_and_no_frozen_weight(lora, tmp_path):
 
 def test_time_alone_makes_checkpoints(lora, tmp_path):
     workers(2, **lora, save_steps=100, save_interval=0.000001, keep_checkpoints=9, output_dir=tmp_path)
+    assert_engine(tmp_path, "ddp", 2)
     assert checkpoints_in(tmp_path) == [1, 2, 3, 4, 5, 6]
 
 
@@ -107,6 +113,7 @@ def test_a_stream_resumes_and_reads_further(lora, tmp_path):
     workers(expect=75, env=stop_in(2), **settings, max_steps=3, output_dir=tmp_path / "broken")
     assert record_of(tmp_path / "broken")["identity"]["examples"] == 1024
     workers(2, **settings, max_steps=5, output_dir=tmp_path / "broken")
+    assert_engine(tmp_path / "broken", "ddp", 2)
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken", lora["model_dir"])
 
 
@@ -149,6 +156,7 @@ def test_a_finished_run_does_nothing_redoes_its_export_or_grows(lora, unbroken, 
 
     (output / "model.safetensors").unlink()
     assert "only the export is left" in workers(2, **lora, profile="zero3", output_dir=output).output
+    assert_engine(output, "zero3", 2)
     assert_same_run(output, unbroken, lora["model_dir"])
 
     result = workers(**lora | {"epochs": 30}, output_dir=output)
@@ -182,6 +190,7 @@ def test_a_folder_with_other_files_is_refused_and_left_as_it_was(lora, tmp_path)
 def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(lora, unbroken, stopped, damage):
     damage(stopped / "checkpoints/step-00000004")
     result = workers(2, **lora, profile="fsdp", output_dir=stopped)
+    assert_engine(stopped, "fsdp", 2)
     assert "step-00000004" in result.output and "passed over" in result.output
     assert "step 4 of 6 is next" in result.output
     assert_same_run(stopped, unbroken, lora["model_dir"])
@@ -225,6 +234,7 @@ def test_any_checkpoint_can_be_exported(job, tmp_path, method):
     settings = job | {"method": method, "scheduler": "constant", "warmup_ratio": 0, "add_tokens": "<new>"}
     workers(**settings | {"epochs": 1}, output_dir=tmp_path / "short")
     workers(3, **settings, profile="zero3", output_dir=tmp_path / "long")
+    assert_engine(tmp_path / "long", "zero3", 3)
     assert main(["export", str(tmp_path / "long/checkpoints/step-00000003"), str(tmp_path / "exported")]) == 0
     exported, short = weights_of(tmp_path / "exported"), weights_of(tmp_path / "short")
     assert max((exported[name] - short[name]).abs().max() for name in short) < 1e-3

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.launch
 @pytest.fixture
 def settings(tiny_llama, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows(8))
-    return {"model_dir": tiny_llama, "dataset_dir": data, "method": "lora", "max_steps": 3, "global_batch_size": 4}
+    shape = {"max_steps": 3, "global_batch_size": 4, "precision": "fp32"}
+    return {"model_dir": tiny_llama, "dataset_dir": data, "method": "lora"} | shape
 
 
 def test_wrong_keys_fail_before_the_first_step(minio, settings, tmp_path):

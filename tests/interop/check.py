@@ -70,7 +70,8 @@ def train_real_models(folder):
     data = tiny.write_jsonl(folder / "rows.jsonl", tiny.make_rows(4))
     for name, settings in TRAININGS.items():
         output = folder / "outputs" / name
-        ftrun("train", dataset_dir=data, output_dir=output, max_steps=2, global_batch_size=2, **settings)
+        shape = {"max_steps": 2, "global_batch_size": 2, "precision": "fp32"}
+        ftrun("train", dataset_dir=data, output_dir=output, **shape, **settings)
 
 
 def observe(folder, version, env):

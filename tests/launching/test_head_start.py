@@ -30,13 +30,17 @@ def test_a_wrong_guess_of_the_hardware_changes_nothing(lora, unbroken, tmp_path)
 
 @pytest.mark.parametrize("ending", ["training", "a bad row", "SIGTERM", "SIGKILL"])
 def test_waiting_ranks_train_or_end_with_the_command(lora, tmp_path, ending):
-    planted = faults({"at": "planning", "wait_for": tmp_path / "go"}, {"at": "step", "touch": tmp_path / "pid"})
+    planted = faults(
+        {"at": "planning", "touch": tmp_path / "held", "wait_for": tmp_path / "go"},
+        {"at": "step", "touch": tmp_path / "pid", "never": ending != "training"},
+    )
     settings = lora | {"num_processes": 2, "output_dir": tmp_path / "out"}
     if ending == "a bad row":
         settings["dataset_dir"] = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "no answer"}])
     process = psutil.Popen([*FTRUN, "train", *flags(**settings)], env=os.environ | planted, stderr=subprocess.PIPE)
     family = [process]
     try:
+        wait_until(lambda: (tmp_path / "held").exists() or process.poll() is not None)
         wait_until(lambda: len(process.children(recursive=True)) >= 3 or process.poll() is not None)
         family += process.children(recursive=True)
         assert len(family) >= 4

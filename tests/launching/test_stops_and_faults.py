@@ -17,6 +17,10 @@ pytestmark = pytest.mark.launch
 TWO = {"profile": "fsdp", "num_processes": 2}
 
 
+def assert_layout(output, layout):
+    assert_engine(output, layout.get("profile", "single"), layout.get("num_processes", 1))
+
+
 @contextmanager
 def held_in_step_2(tmp_path, settings, *more_faults):
     """A live `ftrun train` whose rank 0 waits in step 2 for tmp_path/go. Afterwards nothing may be left of it."""
@@ -30,6 +34,7 @@ def held_in_step_2(tmp_path, settings, *more_faults):
         assert process.poll() is None, (tmp_path / "log").read_text()
         family += process.children(recursive=True)
         assert len(family) >= 3
+        assert_layout(tmp_path / "out", settings)
         process.said = (tmp_path / "log").read_text
         yield process
         wait_until(lambda: not any(map(is_alive, family)), 30)
@@ -58,7 +63,10 @@ def test_a_signal_saves_and_exits_75(lora, unbroken, tmp_path, number, layout, s
         assert "another run is writing" in workers(expect=2, **lora, output_dir=tmp_path / "out").output
         (tmp_path / "go").touch()
         assert process.wait(300) == 75, process.said()
-    assert f"Stopped by {number.name} after step 2 of 6" in process.said() or number == signal.SIGUSR1
+    assert f"{number.name}: stopping after this step" in process.said()
+    # A rank that got a signal of its own names that one.
+    named = "SIGTERM" if number == signal.SIGUSR1 else number.name
+    assert f"Stopped by {named} after step 2 of 6" in process.said()
     assert "run the same command again" in process.said()
     assert record_of(tmp_path / "out")["state"] == "stopped"
     assert "step 3 of 6 is next" in workers(**lora, output_dir=tmp_path / "out").output
@@ -69,6 +77,7 @@ def test_a_signal_to_one_rank_stops_them_all(lora, tmp_path):
     planted = faults({"at": "step", "step": 2, "rank": 1, "signal": "SIGUSR1 SIGUSR1"})
     result = ftrun("train", expect=75, env=planted, **lora, **TWO, output_dir=tmp_path)
     assert "Stopped by SIGUSR1 after step 2 of 6" in result.output
+    assert_layout(tmp_path, TWO)
     assert (tmp_path / "checkpoints/step-00000002/complete.json").exists()
 
 
@@ -93,7 +102,9 @@ def test_a_time_budget_stops_in_time_and_every_start_gets_further(lora, unbroken
     for step in (1, 2):
         result = workers(2, expect=75, **lora, time_budget="1s", output_dir=tmp_path)
         assert f"Stopped by the time budget after step {step} of 6" in result.output
+        assert_engine(tmp_path, "ddp", 2)
     workers(2, **lora, time_budget="1h", output_dir=tmp_path)
+    assert_engine(tmp_path, "ddp", 2)
     assert_same_run(tmp_path, unbroken, lora["model_dir"])
 
 
@@ -110,6 +121,7 @@ def test_under_a_users_launcher_a_stop_is_never_exit_0(lora, tmp_path):
     planted = faults({"at": "step", "step": 2, "rank": 1, "signal": "SIGTERM"})
     command = ["torchrun", "--standalone", "--nproc-per-node", 2, "-m", "ftrun.worker"]
     result = run([*command, *flags(**lora, output_dir=tmp_path)], expect=1, env=planted)
+    assert_engine(tmp_path, "ddp", 2)
     assert "run the same command again" in result.output
     assert (tmp_path / "checkpoints/step-00000002/complete.json").exists()
 
@@ -132,6 +144,7 @@ def test_a_dead_rank_is_named_and_the_run_restarts(lora, unbroken, tmp_path):
     result = ftrun("train", env=planted, **lora, **TWO, max_restarts=1, output_dir=(output := tmp_path / "out"))
     assert "rank 1 on" in result.output and "died" in result.output and "Restart 1 of 1" in result.output
     assert [start["step"] for start in record_of(output)["starts"]] == [0, 3]
+    assert_layout(output, TWO)
     assert_same_run(output, unbroken, lora["model_dir"])
 
 
@@ -147,6 +160,7 @@ def test_a_hung_rank_ends_the_run(lora, tmp_path, layout, fault, message):
     planted = faults({"at": "step", "step": 2, "touch": tmp_path / "pid", "rank": 0} | fault)
     result = ftrun("train", expect=1, env=planted, **lora, **layout, collective_timeout=10, output_dir=tmp_path / "o")
     assert message in result.output.partition("error:")[2]
+    assert_layout(tmp_path / "o", layout)
     pid = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(pid) or not is_alive(psutil.Process(pid))
 
@@ -174,6 +188,7 @@ def test_a_non_finite_loss_names_its_step_and_is_never_saved(lora, unbroken, tmp
     planted = faults({"at": "step", "step": 5, "spoil_weights": True})
     result = workers(2, expect=1, env=planted, **lora, profile=profile, save_steps=1, output_dir=tmp_path)
     assert "the loss of step 5 is not finite. Its rows: rows.jsonl, line" in result.output
+    assert_engine(tmp_path, profile, 2)
     assert max(path.name for path in tmp_path.glob("checkpoints/step-*")) == "step-00000004"
     assert len(metrics_of(tmp_path)) == 4
     workers(**lora, output_dir=tmp_path)
@@ -184,6 +199,7 @@ def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(lora, unbroken,
     planted = faults({"at": "save", "step": 4, "rank": 1, "fail": "disk_full"})
     result = workers(2, expect=1, env=planted, **lora, save_steps=2, keep_checkpoints=1, output_dir=tmp_path)
     assert "No space left on device" in result.output and "Earlier checkpoints are whole" in result.output
+    assert_engine(tmp_path, "ddp", 2)
     assert "step 3 of 6 is next" in workers(**lora, output_dir=tmp_path).output
     assert_same_run(tmp_path, unbroken, lora["model_dir"])
 

@@ -87,6 +87,7 @@ def test_separate_disks_and_s3_checkpoints_over_a_stop_and_a_change_of_profile(s
     for node in (first, second):
         assert re.search(r"Stopped by SIGTERM after step [34] of 6", node.ended_with(75))
         assert re.search(r"^Command: \S*accelerate launch", node.log, re.MULTILINE)
+    assert_engine(first.folder / "out", "fsdp", 2)
 
     held = faults({"at": "export", "wait_for": "go"})
     first, second = (start(index, env=held, profile="ddp", **settings) for index in (0, 1))
@@ -96,6 +97,7 @@ def test_separate_disks_and_s3_checkpoints_over_a_stop_and_a_change_of_profile(s
     first.ended_with(0)
 
     output = first.folder / "out"
+    assert_engine(output, "ddp", 2)
     assert_same_run(output, reference, common["model_dir"])
     assert [begun["profile"] for begun in record_of(output)["starts"]] == ["fsdp", "ddp"]
     assert storage.verify(output) == []

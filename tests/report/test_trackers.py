@@ -12,6 +12,7 @@ import pytest
 from ftrun import records
 from support import tiny
 from support.command import ftrun, run
+from support.runs import assert_engine
 
 pytestmark = pytest.mark.launch
 
@@ -82,6 +83,7 @@ def tracked(tiny_llama, tmp_path_factory):
         "global_batch_size": 4,
         "learning_rate": 0.01,
         "lora_dropout": 0,
+        "precision": "fp32",
         "eval_fraction": 0.2,
         "eval_steps": 2,
         "save_steps": 2,
@@ -92,6 +94,7 @@ def tracked(tiny_llama, tmp_path_factory):
         "wandb_tags": "one,two",
     }
     first = ftrun("train", env=env, max_steps=4, num_processes=2, **settings)
+    assert_engine(output, "ddp", 2)
     first_steps = records.read_lines(output, records.METRICS)
     shutil.rmtree(output / "checkpoints" / "step-00000004")
     second = ftrun("train", "--verbose", env=env, max_steps=6, num_processes=1, **settings)

@@ -119,6 +119,7 @@ def test_a_cancelled_job_saves_and_is_not_requeued(submit):
     assert "was cancelled, and is not requeued" in job.log
     assert record_of("out")["state"] == "stopped" and len(metrics_of("out")) in (2, 3)
     assert "A checkpoint is in" in job.log
+    assert_engine("out", "ddp", 2)
 
 
 def test_a_killed_rank_ends_the_job(submit):
@@ -130,4 +131,5 @@ def test_a_killed_rank_ends_the_job(submit):
     job.assert_ends("FAILED", code=1)
     assert re.search(r"rank 3 on \S+ died", job.log) and "is not requeued" in job.log
     assert record_of("out")["state"] == "failed"
+    assert_engine("out", "ddp", 4)
     assert not [rank for rank in ranks if rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE]

@@ -27,5 +27,12 @@ def run(command, *, expect=0, env=None, timeout=600, **options):
     return result
 
 
+def require_precision(settings):
+    """Left alone it is bf16 on some CPUs and fp32 on others, and a test would pass on only one kind."""
+    assert settings.get("precision"), "a test that trains must name its precision"
+
+
 def ftrun(*arguments, expect=0, env=None, **settings):
+    if arguments[:1] == ("train",) and "--help" not in arguments:
+        require_precision(settings)
     return run([*FTRUN, *arguments, *flags(**settings)], expect=expect, env=env)

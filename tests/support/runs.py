@@ -11,22 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.command import flags
+from support.command import flags, require_precision
+from support.planted import FAULTS
+from support.planted import faults as faults
 
-FAULTS = Path(__file__).parent / "faults"
 PRELOADED = ["ftrun.worker", "ftrun.launching.arrival", "ftrun.training.session", "ftrun.training.zero", "ftrun.report"]
 PRELOADED += ["ftrun.storage.s3", "transformers.models.llama.modeling_llama", "support.runs"]
 ENGINES = {"single": "none", "ddp": "ddp", "fsdp": "fsdp", "zero3": "deepspeed", "zero3_offload": "deepspeed"}
-
-
-def faults(*wanted):
-    """The environment that plants faults. Each is a dict:
-
-    where    at (planning, step, save, upload, trial, restore, export), rank, step, once (a path that remembers it)
-    what     touch (a path, which gets the pid), wait_for (a path), signal ("SIGTERM SIGTERM"), sleep (seconds),
-             fail (out_of_memory, disk_full or any message), spoil_weights, drop_moments
-    """
-    return {"PYTHONPATH": str(FAULTS), "TEST_FAULTS": json.dumps(wanted, default=str)}
 
 
 def record_of(output):
@@ -85,6 +76,7 @@ def workers(ranks=1, *, expect=0, env=None, **settings):
     """
     from ftrun.launching.command import free_port
 
+    require_precision(settings)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     environment = os.environ | (env or {})

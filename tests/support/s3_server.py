@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import pytest
 
+pytest_plugins = ["support.planted"]
+
 ACCESS_KEY = "dummy-access-key"
 SECRET_KEY = "dummy-secret-key"
 

@@ -95,16 +95,19 @@ def test_a_dequantized_merge_rounds_only_the_layers_that_training_quantised(job,
 def test_the_stock_paths_give_the_same(job, tmp_path, profile):
     settings = job | {"method": "lora", "shuffle": False}
     workers(2, **settings, profile=profile, fast_paths=False, output_dir=tmp_path)
-    assert not any(record_of(tmp_path)["paths"].values())
+    assert_engine(tmp_path, profile, 2)
+    assert set(record_of(tmp_path)["paths"].values()) == {False}
     assert_matches(tmp_path, plain_loop(settings))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])  # what auto gives, by the CPU
 @pytest.mark.parametrize("architecture", ["qwen2_moe", "gpt2", "mamba"])
-def test_defaults_train_any_model(job, tmp_path, architecture):
+def test_defaults_train_any_model(job, tmp_path, architecture, precision):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     sizes = sizes | {"shared_expert_intermediate_size": 64} if architecture == "qwen2_moe" else {}
     model = tiny.make_model(tmp_path / "model", architecture, **sizes)
-    workers(model_dir=model, dataset_dir=job["dataset_dir"], learning_rate=0.01, output_dir=(output := tmp_path / "o"))
+    settings = {"model_dir": model, "dataset_dir": job["dataset_dir"], "learning_rate": 0.01, "precision": precision}
+    workers(**settings, output_dir=(output := tmp_path / "o"))
     losses = [line["loss"] for line in metrics_of(output)]
     assert losses[-2] < losses[0]
     assert record_of(output)["dtypes"]["frozen"][-1] == "uint8"
@@ -154,6 +157,7 @@ def test_bf16_keeps_the_precision_policy(job, tmp_path, in_fp32, method, profile
 def test_updates_too_small_for_bf16_are_not_rounded_away(job, tmp_path, profile, ranks):
     settings = job | {"precision": "bf16", "learning_rate": 1e-6, "method": "full"}
     workers(ranks, **settings, profile=profile, output_dir=tmp_path)
+    assert_engine(tmp_path, profile, ranks)
     before, after = (load_file(folder / "model.safetensors") for folder in (job["model_dir"], tmp_path))
     change = (after["model.norm.weight"] - before["model.norm.weight"]).abs()
     assert change.min() > 0 and change.max() < 1e-5
@@ -166,6 +170,7 @@ def test_an_update_that_a_16_bit_export_rounds_away_is_a_warning(job, tmp_path, 
     model = tiny.make_model(tmp_path / "model", dtype="bfloat16", initializer_range=0.5)
     settings = job | {"model_dir": model, "method": "full", "learning_rate": 2e-4, "profile": profile}
     result = workers(2, **settings, output_dir=tmp_path / "out")
+    assert_engine(tmp_path / "out", profile, 2)
     assert "lost some of the update" in result.output
     assert record_of(tmp_path / "out")["export"]["probe"]["verdict"] == "rounded"
 
@@ -174,8 +179,10 @@ def test_an_update_that_a_16_bit_export_rounds_away_is_a_warning(job, tmp_path, 
 def test_fp16_stays_near_fp32(job, tmp_path, in_fp32, profile, ranks):
     settings = job | {"precision": "fp16", "learning_rate": 1e-3, "method": "lora"}
     workers(ranks, **settings, profile=profile, output_dir=tmp_path)
+    assert_engine(tmp_path, profile, ranks)
     losses, exact = ([line["loss"] for line in metrics_of(output)] for output in (tmp_path, in_fp32["lora"]))
     assert losses == pytest.approx(exact, abs=0.1)
+    assert record_of(tmp_path)["dtypes"]["compute"] == ["fp16"]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"], ids=["tied", "untied"])
@@ -187,6 +194,7 @@ def test_added_tokens_are_trained_under_lora_on_every_engine(job, tmp_path, arch
     losses = {}
     for profile, ranks in LAYOUTS[:4]:
         workers(ranks, **settings, profile=profile, output_dir=tmp_path / profile)
+        assert_engine(tmp_path / profile, profile, ranks)
         losses[profile] = [line["loss"] for line in metrics_of(tmp_path / profile)]
         assert losses[profile] == pytest.approx(losses["single"], abs=1e-3)
         assert record_of(tmp_path / profile)["export"]["probe"]["verdict"] == "equal"
@@ -216,6 +224,7 @@ def test_training_starts_from_a_given_adapter(job, tmp_path):
     )
     del settings["lora_rank"], settings["lora_targets"]
     workers(2, **settings, profile="fsdp", init_adapter=tmp_path / "first/adapter", output_dir=tmp_path / "next")
+    assert_engine(tmp_path / "next", "fsdp", 2)
     reached = metrics_of(tmp_path / "first", "evaluations")[-1]["loss"]
     assert metrics_of(tmp_path / "next")[0]["loss"] == pytest.approx(reached, abs=1e-4)
     assert reached < metrics_of(tmp_path / "first")[0]["loss"] - 0.01
@@ -227,6 +236,7 @@ def test_sgd_moves_between_engines_too(job, tmp_path):
     workers(**settings, output_dir=tmp_path / "whole")
     half = tmp_path / "whole/checkpoints/step-00000003"
     workers(2, **settings, profile="zero3", resume_from=half, output_dir=tmp_path / "rest")
+    assert_engine(tmp_path / "rest", "zero3", 2)
     assert_same_run(tmp_path / "rest", tmp_path / "whole", job["model_dir"])
 
 

@@ -100,7 +100,7 @@ def test_a_users_own_launcher_gives_the_same(in_order, references, tmp_path, lau
 def test_a_brokers_variables_are_enough(job, tmp_path, command):
     environment = {"METHOD": " LoRA", "EPOCHS": "1.0", "BATCH_SIZE": "3", "GRAD_ACCUM": "2", "QUANT_4BIT": ""}
     environment |= {"MODEL_DIR": str(job["model_dir"]), "DATASET_DIR": str(job["dataset_dir"].parent)}
-    result = run(command, env=environment | {"OUTPUT_DIR": str(tmp_path)})
+    result = run(command, env=environment | {"OUTPUT_DIR": str(tmp_path), "FTRUN_PRECISION": "fp32"})
     assert "Global batch 6 (BATCH_SIZE 3 x GRAD_ACCUM 2 x 1 rank), 3 steps" in result.output
     assert len(metrics_of(tmp_path)) == 3
     ftrun("verify", tmp_path)
@@ -130,12 +130,12 @@ def test_a_worker_that_did_not_get_what_was_asked_for_stops(job, tmp_path, ranks
 
 def test_rank_zero_alone_exports_and_may_take_longer_than_a_collective(job, s3, tmp_path):
     planted = faults(
-        {"at": "export", "rank": 0, "sleep": 23, "touch": tmp_path / "rank-0"},
-        {"at": "export", "rank": 1, "touch": tmp_path / "rank-1"},
+        {"at": "export", "rank": 0, "sleep": 23},
+        {"at": "export", "rank": 1, "never": True},
     )
     settings = job | {"method": "lora", "profile": "fsdp", "num_processes": 2, "collective_timeout": 10}
-    ftrun("train", **settings, output_dir=f"{s3.uri}/model", env=planted)
-    assert [path.name for path in tmp_path.iterdir()] == ["rank-0"]
+    ftrun("train", **settings, output_dir=f"{s3.uri}/model", work_dir=tmp_path, env=planted)
+    assert_engine(tmp_path, "fsdp", 2)
     ftrun("verify", f"{s3.uri}/model")
 
 

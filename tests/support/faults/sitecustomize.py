@@ -1,6 +1,6 @@
 """Makes a rank misbehave at a chosen place. Python loads this file when its folder is on PYTHONPATH.
 
-TEST_FAULTS holds a JSON list; see `support.runs.faults`. The product has no test hooks of its own.
+TEST_FAULTS holds a JSON list; see `support.planted.faults`. The product has no test hooks of its own.
 """
 
 import errno
@@ -26,8 +26,7 @@ PLACES = {
 
 
 def act(fault, arguments):
-    import torch
-
+    Path(fault["fired"]).touch()
     if "touch" in fault:
         Path(fault["touch"]).write_text(str(os.getpid()))
     if "wait_for" in fault:
@@ -46,6 +45,8 @@ def act(fault, arguments):
             if kind != "weights":
                 shard.values.zero_()
     if "fail" in fault:
+        import torch
+
         raise {
             "out_of_memory": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
             "disk_full": OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),
