@@ -3,7 +3,7 @@
 #   tests/install/torch.sh oldest|newest
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-pin=$PWD/tests/install/requirements-torch-${1:-}.txt
+pin=tests/install/requirements-torch-${1:-}.txt
 [[ -f $pin ]] || { echo "usage: $0 oldest|newest" >&2; exit 2; }
 version=$(sed -n 's/^torch==//p' "$pin")
 folder=$PWD/.tools/torch-$version
