@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig, TrainerState
 from ftrun.errors import FtrunError, UserError
 from ftrun.export import export_model, preflight
 from ftrun.files import read_json, write_json
+from ftrun.rounding import stock_losses
 from ftrun.storage import read_manifest, verify
 from support.exports import load, logits, train
 
@@ -66,17 +67,23 @@ def test_an_adapter_that_equals_its_start_has_learned_nothing(base_of, tmp_path)
 
 def test_for_qlora_a_different_loss_is_reported(base_of, tmp_path, capsys):
     _, trained = train(base_of(), method="qlora")
-    probe = replace(trained.probe, loss=trained.probe.loss + 1)
+    probe = replace(trained.probe, losses=trained.probe.losses + 1)
+    loss = float(trained.probe.losses.mean())
     report = export_model(replace(trained, probe=probe), tmp_path)
     assert report["probe"]["verdict"] == "quantized"
-    assert f"{probe.loss:.4f} as trained and {trained.probe.loss:.4f} as exported" in capsys.readouterr().err
-    assert read_json(tmp_path / "train_results.json")["probe_loss_exported"] == pytest.approx(trained.probe.loss, 1e-5)
+    assert f"{loss + 1:.4f} as trained and {loss:.4f} as exported" in capsys.readouterr().err
+    assert read_json(tmp_path / "train_results.json")["probe_loss_exported"] == pytest.approx(loss, 1e-5)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_rounding_to_the_bases_type_is_told_apart_from_a_fault(base_of, tmp_path, monkeypatch, capsys, method):
-    _, trained = train(base_of(dtype="bfloat16"), method=method, size=0.2)
-    monkeypatch.setattr("ftrun.export.checks.LOSS_TOLERANCE", {"fp32": 2e-6, "bf16": 2e-6})
+    live, trained = train(base_of(dtype="bfloat16"), method=method, size=0.2)
+    if method == "full":
+        for parameter in live.parameters():
+            parameter.data = parameter.data.bfloat16().float()
+        as_stored = stock_losses(live, trained.probe.input_ids, trained.probe.labels)
+        trained = replace(trained, probe=replace(trained.probe, losses_as_stored=as_stored))
+    monkeypatch.setattr("ftrun.export.loss_check.FP32_TOLERANCE", 2e-6)
     assert export_model(trained, tmp_path)["probe"]["verdict"] == "rounded"
     assert "rounding to the base's" in capsys.readouterr().err
     with pytest.raises(FtrunError, match="not the model that was trained"):
@@ -86,7 +93,7 @@ def test_rounding_to_the_bases_type_is_told_apart_from_a_fault(base_of, tmp_path
 def test_without_room_the_comparison_is_skipped_aloud(base_of, tmp_path, capsys):
     _, trained = train(base_of())
     report = export_model(replace(trained, room_to_reload=False), tmp_path)
-    assert report["probe"] == {"trained_loss": trained.probe.loss, "exported_loss": None, "verdict": "skipped"}
+    assert report["probe"] == {"trained_loss": trained.probe.losses.mean(), "exported_loss": None, "verdict": "skipped"}
     assert "no room" in capsys.readouterr().err
 
 

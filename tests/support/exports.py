@@ -5,6 +5,8 @@ import json
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftrun.data.trained_format import TrainedFormat
@@ -66,13 +68,11 @@ def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **setting
     else:
         weights, config = {name: p.detach() for name, p in nudge(model, size).named_parameters()}, None
 
-    rows = [ids + added for ids in IDS]
-    labels = [[-100] * 3 + ids[3:] for ids in rows]
+    rows = [torch.tensor(ids + added) for ids in IDS]
     with torch.no_grad():
-        losses = [
-            model(input_ids=torch.tensor([ids]), labels=torch.tensor([targets])).loss.item() * (len(ids) - 3)
-            for ids, targets in zip(rows, labels, strict=True)
-        ]
+        losses = [cross_entropy(model(input_ids=row[None]).logits[0, 2:-1], row[3:], reduction="none") for row in rows]
+    labels = pad_sequence(rows, batch_first=True, padding_value=-100)
+    labels[:, :3] = -100
     return model, TrainedModel(
         settings=settings,
         weights=weights,
@@ -88,7 +88,7 @@ def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **setting
             tokenizer_changed=bool(added),
             vocab_size=len(tokenizer),
         ),
-        probe=Probe(rows, labels, sum(losses) / sum(len(ids) - 3 for ids in rows), "fp32"),
+        probe=Probe(input_ids=pad_sequence(rows, batch_first=True), labels=labels, losses=torch.cat(losses)),
         run_id="run-1",
         step=2,
         history=[

@@ -20,7 +20,8 @@ def faults(*wanted):
 
     where    at (planning, step, save, upload, trial, restore, export), rank, step, once (a path that remembers it)
     what     touch (a path, which gets the pid), wait_for (a path), signal ("SIGTERM SIGTERM"), sleep (seconds),
-             fail (out_of_memory, disk_full or any message), spoil_weights, drop_moments
+             fail (out_of_memory, disk_full or any message), spoil_weights, drop_moments,
+             keep (a path, which gets the call's first argument, pickled)
     never    true for one that is there to show that its place is not reached; any other must fire
     """
     marked = [fault | {"fired": Path(tempfile.gettempdir(), f"ftrun-fault-{uuid.uuid4().hex}")} for fault in wanted]

@@ -11,11 +11,12 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AttentionInterface, AutoTokenizer
 
 from ftrun import Settings, UserError
 from ftrun.layers import linear_layers
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
-from ftrun.training import adapters, fast_lora
+from ftrun.training import adapters, attention, fast_lora
 from ftrun.training.batches import collate
 from ftrun.training.compiling import compile_layers
 from ftrun.training.forward import Paths, Scorer
@@ -24,7 +25,7 @@ from ftrun.training.model import decoder_layers, open_model, unlearned_tokens
 from ftrun.training.passes import Passes
 from ftrun.training.placement import Placement
 from ftrun.training.probe import choose_paths, why_not_varlen
-from support import tiny
+from support import real, tiny
 from support.reference import summed_loss
 
 CPU = torch.device("cpu")
@@ -166,6 +167,39 @@ def test_recomputing_repeats_the_dropout_mask(folders):
 
 def test_the_probe_keeps_every_path_that_agrees(folders):
     assert probed(*build(folders("mistral"))) == FAST
+
+
+def attend_across_examples(monkeypatch):
+    def across(*arguments, example_lengths, **options):
+        return attention.flat_attention(*arguments, example_lengths=[sum(example_lengths)], **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.FLAT, across)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_the_probe_allows_rounding_and_no_attention_across_examples(
+    folders, monkeypatch, architecture, dtype
+):
+    built = build(folders(architecture), dtype=dtype)
+    assert probed(*built) == FAST
+    attend_across_examples(monkeypatch)
+    assert not probed(*built).flat
+
+
+@pytest.mark.slow
+def test_on_real_weights_in_bf16_the_probe_does_the_same(monkeypatch):
+    model, scorer = build(real.model_folder(), dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= 0.02
+    lines = real.ROWS.read_text().splitlines()
+    rows = list(map(np.array, AutoTokenizer.from_pretrained(real.model_folder())(lines)["input_ids"]))
+    for start in range(0, 21, 3):
+        monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows[start : start + 3]])
+        assert probed(model, scorer) == FAST
+    attend_across_examples(monkeypatch)
+    assert not probed(model, scorer).flat
 
 
 def test_the_probe_catches_a_layer_that_mixes_examples(folders, capsys):

@@ -1,25 +1,18 @@
 """What must hold of an export before it moves into place. Everything here reads the files back."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ftrun import console
 from ftrun.base_model import init_adapter_folder, model_folder
-from ftrun.data.schemas import IGNORED
 from ftrun.errors import FtrunError
 from ftrun.export.architecture import skeleton_of
-from ftrun.export.loading import load_model
 from ftrun.export.merge import read_adapter
 from ftrun.export.shards import Changes, is_finite
 from ftrun.export.stored import StoredModel
-from ftrun.export.trained import Probe, TrainedModel
-
-# How far two computations of one loss may differ: this share of it, or of 1 if it is smaller.
-LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
+from ftrun.export.trained import TrainedModel
 
 
 def check_weights(exported: StoredModel, base: StoredModel, changes: Changes, trained: TrainedModel) -> int:
@@ -96,61 +89,3 @@ def check_changed(exported: StoredModel, base: StoredModel, changes: Changes) ->
         if not (before.equal(after[: len(before)]) if before.ndim else before.equal(after)):
             return
     raise FtrunError(f"training changed nothing: as {exported.dtype}, every weight equals the base's.")
-
-
-def check_loss(
-    trained: TrainedModel, folder: Path, adapter: Path | None, changes: Changes | None, stored: torch.dtype
-) -> dict[str, Any]:
-    """Load the export as a user would, and compare its loss with the trained model's."""
-    probe, settings = trained.probe, trained.settings
-    if probe is None or not trained.room_to_reload:
-        reason = "there is no probe batch" if probe is None else "there is no room to load it again"
-        console.say(f"The export's loss is not compared with the trained model's: {reason}.")
-        return {"trained_loss": probe and probe.loss, "exported_loss": None, "verdict": "skipped"}
-    on_gpu = torch.cuda.is_available()
-    dtype = stored if on_gpu else torch.float32  # most CPUs emulate 16-bit arithmetic, very slowly
-    model = load_model(folder, adapter, settings, device="auto" if on_gpu else "cpu", dtype=dtype)
-    loss = probe_loss(model, probe)
-    result = {"trained_loss": probe.loss, "exported_loss": loss}
-    both = f"{probe.loss:.4f} as trained and {loss:.4f} as exported"
-    share = LOSS_TOLERANCE.get(probe.precision if dtype == torch.float32 else "bf16", LOSS_TOLERANCE["bf16"])
-    tolerance = share * max(1.0, abs(probe.loss))
-    if abs(loss - probe.loss) <= tolerance:
-        return result | {"verdict": "equal"}
-    if math.isfinite(loss) and settings.quantized:
-        console.say(f"The probe loss is {both}: training saw the base in 4 bits, and the export is not quantised.")
-        return result | {"verdict": "quantized"}
-    if probe.loss_as_stored is not None:
-        only_rounding = abs(loss - probe.loss_as_stored) <= tolerance
-    else:
-        undone = _loss_before_rounding(model, changes, probe) if changes and stored.itemsize < 4 else math.nan
-        only_rounding = abs(undone - probe.loss) <= tolerance
-    if only_rounding:
-        kind = str(stored).removeprefix("torch.")
-        advice = " The adapter in adapter/ keeps all of it." if settings.uses_adapter else ""
-        console.warn(f"the probe loss is {both}: rounding to the base's {kind} lost some of the update.{advice}")
-        return result | {"verdict": "rounded"}
-    raise FtrunError(f"the export is not the model that was trained: the probe loss is {both}.")
-
-
-@torch.no_grad()
-def probe_loss(model: Any, probe: Probe) -> float:
-    total, count = 0.0, 0
-    for ids, labels in zip(probe.input_ids, probe.labels, strict=True):
-        logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, :-1]
-        targets = torch.tensor(labels[1:], device=logits.device)
-        total += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").item()
-        count += int((targets != IGNORED).sum())
-    return total / max(count, 1)
-
-
-@torch.no_grad()
-def _loss_before_rounding(model: Any, changes: Changes, probe: Probe) -> float:
-    """Small updates vanish in 16 bits. Undo just that rounding; NaN if the weights differ by more."""
-    for name, parameter in model.named_parameters():
-        if name in changes.names and not parameter.is_meta:
-            exact = changes.value(name, torch.float32).to(parameter.device)
-            if not torch.allclose(parameter.float(), exact, rtol=2**-7, atol=1e-7):
-                return math.nan
-            parameter.copy_(exact)
-    return probe_loss(model, probe)

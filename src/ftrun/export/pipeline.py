@@ -15,6 +15,7 @@ from ftrun.data.trained_format import TrainedFormat
 from ftrun.errors import UserError
 from ftrun.export import checks
 from ftrun.export.card import base_hub_id, write_records
+from ftrun.export.loss_check import check_loss
 from ftrun.export.merge import edited, merged
 from ftrun.export.metadata import write_config, write_generation_config
 from ftrun.export.shards import Changes, given_weights, write_model
@@ -105,10 +106,7 @@ def export_model(
         with _timed(check_seconds):
             if changes:
                 tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
-            if settings.save_mode == "merged":
-                probe = checks.check_loss(trained, staging, None, changes, base.dtype)
-            else:
-                probe = checks.check_loss(trained, staging if changes else base.folder, adapter, None, base.dtype)
+            probe = check_loss(trained, base, staging, adapter, changes)
         write_records(staging, base.folder, trained, probe)
         report = {
             "save_mode": settings.save_mode,

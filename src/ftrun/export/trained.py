@@ -10,16 +10,18 @@ from ftrun.data.trained_format import TrainedFormat
 from ftrun.settings import Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe:
-    """A few examples, and the trained model's mean loss on their target tokens. Labels are not shifted."""
+    """The trained model's loss on each target token of a few examples, for the export to reproduce."""
 
-    input_ids: list[list[int]]
-    labels: list[list[int]]
-    loss: float
-    precision: str
-    # For weights that were cast to 16 bits before they were gathered: the loss that training itself then gave.
-    loss_as_stored: float | None = None
+    input_ids: torch.Tensor  # (examples, tokens), padded on the right
+    labels: torch.Tensor  # the same, and not shifted
+    losses: torch.Tensor
+    # For weights that are rounded to 16 bits as they are gathered: the losses that the trained model then gave.
+    losses_as_stored: torch.Tensor | None = None
+    weights_dtype: torch.dtype = torch.float32  # of the base's weights, as the trained model computed with them
+    arithmetic: torch.dtype = torch.float32  # training's own type only for a model that cannot compute in fp32
+    noise: float = 0.0  # how far rounding moved a token's loss in training's own type
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,7 +163,8 @@ class FsdpEngine(Engine):
             block,
             mesh=self.mesh,
             reshard_after_forward=reshard and block is not self.model,
-            mp_policy=MixedPrecisionPolicy(DTYPES[self.plan.precision], reduce_dtype=torch.float32),
+            # A layer's inputs keep their type, as they do on the other engines.
+            mp_policy=MixedPrecisionPolicy(DTYPES[self.plan.precision], torch.float32, cast_forward_inputs=False),
         )
         self.blocks.append(sharded)
 

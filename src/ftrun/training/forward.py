@@ -4,17 +4,26 @@ It goes through the model's own `forward`, so that DDP, FSDP and DeepSpeed see a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from ftrun.rounding import fp32_arithmetic
 from ftrun.training.attention import FLAT, at
 from ftrun.training.batches import MicroBatch
 from ftrun.training.fast_lora import plain_lora_layers, switch_fast_lora
 from ftrun.training.loss import ChunkedLoss, LogitRule
+
+# How a model objects to being called in a way that its code does not expect.
+MODEL_ERRORS = (TypeError, AttributeError, ValueError, IndexError, RuntimeError, AssertionError)
+
+
+def must_end_run(problem: Exception) -> bool:
+    """These strike one rank alone, so the ranks could not go on in step."""
+    return isinstance(problem, torch.OutOfMemoryError | torch.distributed.DistError)
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,16 @@ class Scorer:
             yield
         finally:
             self.use(before)
+
+    @contextmanager
+    def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
+        """For the stock paths: fp32 whatever the weights' type, or training's own."""
+        before, self.dtype = self.dtype, dtype
+        try:
+            with fp32_arithmetic(self.model) if dtype == torch.float32 else nullcontext():
+                yield
+        finally:
+            self.dtype = before
 
     def forward(self, *args: Any, micro_batch: MicroBatch | None = None, **kwargs: Any) -> Any:
         device = self.model.device if micro_batch is None else micro_batch.input_ids.device

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from ftrun import console
+from ftrun.rounding import NOISE_MARGIN, distance, rounding_noise
 from ftrun.training import attention
 from ftrun.training.batches import Tokens
-from ftrun.training.forward import Paths, Scorer
+from ftrun.training.forward import MODEL_ERRORS, Paths, Scorer, must_end_run
 from ftrun.training.group import Group
 
-# Mean difference in a token's loss that rounding explains. Attention across examples gives far more.
-TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
-TF32_TOLERANCE = 2e-2
+# The mean difference in a token's loss that fp32's own rounding explains.
+FP32_TOLERANCE = 2e-4
 INSTEAD = {
     "flat": "Micro-batches are padded",
     "varlen_attention": "Attention runs an example at a time",
@@ -36,19 +36,21 @@ def choose_paths(
 ) -> Paths:
     """`token_losses` scores examples, with no gradient, by the scorer's current paths."""
     examples = probe_examples(samples)
-    tf32 = group.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
-    tolerance = max(TOLERANCE[scorer.dtype], TF32_TOLERANCE if tf32 else 0)
+    noise = rounding_noise(scorer.model, lambda: token_losses(examples), scorer.dtype)
+    tolerance = FP32_TOLERANCE + NOISE_MARGIN * noise
     expected = token_losses(examples)
 
     def objection(paths: Paths) -> str | None:
         try:
             with scorer.using(paths):
-                difference = float((token_losses(examples) - expected).abs().mean())
-        except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as problem:
-            if isinstance(problem, torch.OutOfMemoryError | torch.distributed.DistError):
+                difference = distance(token_losses(examples), expected)
+        except MODEL_ERRORS as problem:
+            if must_end_run(problem):
                 raise
             return f"the fast path failed on this model ({type(problem).__name__}: {problem})"
-        found = None if difference <= tolerance else f"the fast path's losses differed by {difference:.2g}"
+        found = None
+        if not difference <= tolerance:
+            found = f"the fast path's losses differed by {difference:.2g}, and rounding explains {tolerance:.2g}"
         if paths.flat and not found:
             found = hidden_window(scorer, longest) if scorer.windows_seen else "this model has its own attention code"
         return next(filter(None, group.gather(found)), None)

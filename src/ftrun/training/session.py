@@ -11,10 +11,8 @@ import torch
 
 from ftrun import console, records
 from ftrun.checkpoints.saver import Saver, require_shared_location
-from ftrun.checkpoints.shards import WEIGHTS
-from ftrun.data.schemas import IGNORED
 from ftrun.errors import Stopped, UserError
-from ftrun.export import Probe, TrainedModel
+from ftrun.export import TrainedModel
 from ftrun.launching.job import Job
 from ftrun.launching.rank import Rank
 from ftrun.layers import language_model, linear_layers
@@ -24,6 +22,7 @@ from ftrun.training import adapters
 from ftrun.training.arguments import check_trainer_block, forget_engine, make_arguments
 from ftrun.training.compiling import compile_layers
 from ftrun.training.engines import make_engine
+from ftrun.training.export_probe import measure_probe
 from ftrun.training.forward import Scorer
 from ftrun.training.group import Group
 from ftrun.training.loop import TrainingLoop, peak_memory
@@ -34,7 +33,6 @@ from ftrun.training.replies import sample_replies
 from ftrun.training.trackers import tracking
 from ftrun.training.trainer import StepTrainer
 
-PROBE_TARGETS = 64
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -120,7 +118,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     samples = [old | {"after": new["reply"]} for old, new in zip(progress.samples, replies, strict=False)]
     gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype
     with loop.timed("export_probe"):
-        probe = measure_probe(job, loop.passes, gathered_as)
+        probe = measure_probe(job.data.train, loop.passes, gathered_as)
     if group.is_first:
         measured["seconds"] = loop.facts["seconds"]
         records.update_record(settings.local_output, state="exporting", samples=samples, **measured)
@@ -205,33 +203,8 @@ def recompute(base: Any, count: int) -> None:
 def tune_process(settings: Settings, group: Group) -> None:
     if group.device.type == "cuda":
         if settings.precision != "fp32" and "tf32" not in settings.trainer:
-            torch.set_float32_matmul_precision("high")
+            torch.backends.cuda.matmul.allow_tf32 = True
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Or glibc hands each activation back to the kernel, and faults it in again a moment later.
         mallopt(M_MMAP_THRESHOLD, 2**25)
         mallopt(M_TRIM_THRESHOLD, 2**30)
-
-
-def measure_probe(job: Job, passes: Passes, dtype: torch.dtype) -> Probe:
-    """The trained model's loss on two short examples, for the exported one to match. Rounds it to `dtype`."""
-    train = job.data.train
-    examples = []
-    for index in train.lengths[:256].argsort(kind="stable")[:2].tolist():
-        input_ids, labels = train[index]
-        end = int((labels != IGNORED).argmax()) + PROBE_TARGETS
-        examples.append((input_ids[:end], labels[:end]))
-    loss, loss_as_stored = float(passes.token_losses(examples).mean()), None
-    if dtype != torch.float32:
-        # The export gets rounded weights, and could not tell a small update that was lost from a fault.
-        for name in passes.engine.parameters:
-            values = passes.engine.shard_of(name, WEIGHTS).values
-            values.copy_(values.to(dtype))
-        passes.engine.loaded()
-        loss_as_stored = float(passes.token_losses(examples).mean())
-    return Probe(
-        input_ids=[input_ids.tolist() for input_ids, _ in examples],
-        labels=[labels.tolist() for _, labels in examples],
-        loss=loss,
-        loss_as_stored=loss_as_stored,
-        precision=job.plan.precision,
-    )

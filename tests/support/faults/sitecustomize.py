@@ -8,6 +8,7 @@ import importlib.abc
 import importlib.util
 import json
 import os
+import pickle
 import signal
 import sys
 import time
@@ -44,6 +45,8 @@ def act(fault, arguments):
         for (kind, _), shard in arguments[0].engine.shards().items():
             if kind != "weights":
                 shard.values.zero_()
+    if "keep" in fault:
+        Path(fault["keep"]).write_bytes(pickle.dumps(arguments[0]))
     if "fail" in fault:
         import torch
 

@@ -1,0 +1,81 @@
+"""Tells rounding from a fault: measures how far rounding moves a model's losses, and computes without it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+HALF = (torch.bfloat16, torch.float16)
+# Two computations that both round differ by about the measured noise. A sound one stays within this many times it.
+NOISE_MARGIN = 3.0
+# Elements of a matrix that are widened at once. An output head in fp32 would take gigabytes.
+WIDENED_AT_ONCE = 2**26
+
+
+def distance(losses: torch.Tensor, others: torch.Tensor) -> float:
+    """Token by token, as differences of both signs cancel in the mean loss."""
+    return float((losses - others).abs().mean())
+
+
+def uses_tf32(device: torch.device) -> bool:
+    # The older getters raise once anything has used this newer switch.
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def rounding_noise(model: Any, score: Callable[[], torch.Tensor], dtype: torch.dtype) -> float:
+    """The distance between two of `score`'s computations in `dtype` that differ only in how their values round.
+
+    Scaling the embeddings by one unit in the last place changes every later rounding, and next to nothing else.
+    """
+    if dtype == torch.float32:
+        if not uses_tf32(model.device):
+            return 0.0
+        dtype = torch.float16  # TF32 has as many digits
+
+    def scaled_by(factor: float) -> torch.Tensor:
+        with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output * factor):
+            return score()
+
+    unit = torch.finfo(dtype).eps
+    losses = [scaled_by(factor) for factor in (1 - unit, 1, 1 + unit)]
+    return (distance(losses[0], losses[1]) + distance(losses[1], losses[2])) / 2
+
+
+class Widening(TorchDispatchMode):
+    """Where fp32 activations meet 16-bit weights, the weights are widened for that one operation.
+
+    An engine's own operations are of one type or in place, and pass unchanged.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {arg.dtype for arg in args if isinstance(arg, torch.Tensor) and arg.ndim}
+        if torch.float32 in dtypes and not dtypes.isdisjoint(HALF) and not func._schema.is_mutable:
+            if func is torch.ops.aten.mm.default and args[1].numel() > WIDENED_AT_ONCE:
+                pieces = args[1].split(max(1, WIDENED_AT_ONCE // len(args[1])), dim=1)
+                return torch.cat([args[0].float() @ piece.float() for piece in pieces], dim=1)
+            args = [arg.float() if isinstance(arg, torch.Tensor) and arg.dtype in HALF else arg for arg in args]
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def fp32_arithmetic(model: Any) -> Iterator[None]:
+    """The model computes in fp32, sharded or not, with no second copy of its weights. Autocast must be off."""
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float()), Widening():
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+
+
+@torch.no_grad()
+def stock_losses(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Each target's loss by the model's own forward, on the CPU. Rows are padded on the right, and need no mask."""
+    logits = model(input_ids=input_ids, use_cache=False).logits[:, :-1]
+    targets = labels[:, 1:].to(logits.device)
+    return torch.nn.functional.cross_entropy(
+        logits[targets >= 0].float(), targets[targets >= 0], reduction="none"
+    ).cpu()

@@ -1,0 +1,75 @@
+"""After training in bf16, a sound export passes and each faulty one fails, also when the update is small."""
+
+import pickle
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ftrun.errors import FtrunError
+from ftrun.export import export_model, lora
+from support import real, tiny
+from support.runs import assert_engine, faults, record_of, workers
+
+pytestmark = pytest.mark.launch
+WRONG = "not the model that was trained"
+CASES = [("tiny", "fsdp"), ("tiny", "zero3"), pytest.param(("real", "single"), marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def trained(request, job, tmp_path_factory):
+    """What one LoRA step hands to the export, which has passed as an adapter."""
+    (kind, profile), folder = request.param, tmp_path_factory.mktemp("bf16")
+    if kind == "real":
+        settings = {"model_dir": real.model_folder(), "dataset_dir": real.ROWS, "limit": 4}
+    else:
+        settings = job | {"model_dir": tiny.make_model(folder / "base", dtype="bfloat16"), "learning_rate": 0.002}
+    settings |= {"method": "lora", "precision": "bf16", "max_steps": 1, "warmup_ratio": 0, "save_mode": "adapter"}
+    ranks, kept = 1 if profile == "single" else 2, faults({"at": "export", "keep": folder / "trained"})
+    workers(ranks, **settings, profile=profile, output_dir=folder / "out", env=kept)
+    assert_engine(folder / "out", profile, ranks)
+    record = record_of(folder / "out")
+    assert record["export"]["probe"]["verdict"] == "equal"
+    assert record["paths"]["flat"] and record["paths"]["shared_prefixes"]
+    return pickle.loads((folder / "trained").read_bytes())
+
+
+def with_settings(trained, **changes):
+    return replace(trained, settings=trained.settings.model_copy(update=changes))
+
+
+def test_a_sound_merge_passes(trained, tmp_path):
+    verdict = export_model(with_settings(trained, save_mode="merged"), tmp_path)["probe"]["verdict"]
+    assert verdict in ("equal", "rounded")
+
+
+def test_an_adapter_that_is_dropped_as_it_loads_is_caught(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("peft.PeftModel.from_pretrained", lambda model, *_, **__: model)
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(trained, tmp_path)
+
+
+@pytest.mark.parametrize(("save_mode", "factor"), [("adapter", 0.5), ("merged", 2)])
+def test_a_wrong_scale_is_caught(trained, tmp_path, save_mode, factor):
+    config = trained.adapter_config | {"lora_alpha": trained.adapter_config["lora_alpha"] * factor}
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(replace(with_settings(trained, save_mode=save_mode), adapter_config=config), tmp_path)
+
+
+def test_a_merge_that_drops_the_adapter_is_not_taken_for_rounding(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora.Edit, "apply", lambda _, weight: weight)
+    monkeypatch.setattr("ftrun.export.checks.check_changed", lambda *_: None)
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(with_settings(trained, save_mode="merged"), tmp_path)
+
+
+def test_a_wrong_base_is_caught(trained, tmp_path):
+    base = shutil.copytree(trained.settings.model_dir, tmp_path / "base")
+    torch.manual_seed(0)
+    weights = load_file(base / "model.safetensors")
+    near = {name: weight * (1 + 0.05 * torch.randn_like(weight)) for name, weight in weights.items()}
+    save_file(near, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(with_settings(trained, model_dir=str(base)), tmp_path / "out")
