@@ -32,7 +32,7 @@ def generate(folder: Path, gigabytes: float) -> None:
     from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
-    from ftrun.tensor_file import TensorSpec, write_tensors
+    from ftrun.storage.tensor_file import TensorSpec, write_tensors
 
     # The widths of TinyLlama and of Mistral 7B; the depth gives the size.
     width, inner = (256, 704) if gigabytes < 0.5 else (2048, 5632) if gigabytes < 4 else (4096, 14336)

@@ -14,10 +14,11 @@ import torch
 from race import CASES, execute, launcher_for, parser_for, settings_for, write_sample
 
 from ftrun import records, worker
+from ftrun.forward import lora
+from ftrun.forward.scorer import Paths
 from ftrun.planning import choice
-from ftrun.settings_sources import as_flags
-from ftrun.training import fast_lora, loop, session
-from ftrun.training.forward import Paths
+from ftrun.settings.sources import as_flags
+from ftrun.training import loop, session
 from ftrun.training.passes import Passes
 
 ROWS = {
@@ -41,7 +42,7 @@ def run_rank(off: list[str], flags: list[str]) -> None:
     without = {field.name: False for field in fields(Paths) if field.name in off}
     loop.choose_paths = lambda *arguments: replace(choose_paths(*arguments), **without)
     if "drawn_places" in off:
-        fast_lora.draw_dropped = lambda like, dropout: torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
+        lora.draw_dropped = lambda like, dropout: torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
     if "allocator" in off:
         session.tune_process = lambda *_: None
 

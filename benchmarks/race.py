@@ -15,7 +15,7 @@ import numpy as np
 from ftrun import Settings, load_settings
 from ftrun.data import Examples, prepare
 from ftrun.planning import Plan, detect_hardware
-from ftrun.settings_sources import as_flags
+from ftrun.settings.sources import as_flags
 
 EXAMPLES_A_RANK = 16
 ROWS_READ = 20_000

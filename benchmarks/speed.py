@@ -17,10 +17,10 @@ from race import CASES, EXAMPLES_A_RANK, parser_for, run_ftrun, run_trl, setting
 
 from ftrun import Settings, records
 from ftrun.data import Examples, prepare
+from ftrun.forward.batches import collate
 from ftrun.planning import Plan, detect_hardware, make_plan
 from ftrun.planning.model_shape import read_shape
-from ftrun.training.batches import collate
-from ftrun.training.steps import deal
+from ftrun.planning.schedule import deal
 
 
 def batches_of(size: int, **options: Any) -> dict[str, Any]:

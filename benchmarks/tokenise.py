@@ -51,7 +51,7 @@ def with_trl(model: str, rows: Path, cache: Path) -> dict[str, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
     from trl import SFTConfig, SFTTrainer
 
-    from ftrun.planning.hardware import usable_cores
+    from ftrun.hardware import usable_cores
 
     # The trainer wants a model before it prepares data. The smallest will do, and is not timed.
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -110,7 +110,7 @@ def main() -> None:
         print(json.dumps(result | {"peak_mb": peak * 1024 / 1e6}))
         return
 
-    from ftrun.base_model import model_folder
+    from ftrun.model.files import model_folder
     from ftrun.settings import Settings
 
     model = str(model_folder(Settings(model_dir=arguments.model), weights=False))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ftrun import hub_kernels
-from ftrun.settings_sources import without_settings
+from ftrun.model import hub_kernels
+from ftrun.settings.sources import without_settings
 from support import tiny
 from support.runs import workers
 

@@ -7,9 +7,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ftrun import __version__, locations
 from ftrun.errors import UserError
-from ftrun.files import write_atomically, write_json
+from ftrun.storage import locations
+from ftrun.storage.files import write_atomically, write_json
+from ftrun.version import __version__
 
 FORMAT_VERSION = 1
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
@@ -49,28 +50,6 @@ def write_record(output: Path, record: dict[str, Any]) -> None:
 
 def update_record(output: Path, **changes: Any) -> None:
     write_record(output, (read_record(output) or {}) | changes)
-
-
-def close_record(output: Path, state: str, **changes: Any) -> None:
-    """Note how this start ended, and write the report."""
-    from ftrun.report import write_report
-
-    update_record(output, state=state, ended=now(), **changes)
-    write_report(output / "run")
-
-
-def record_failure(output: Path, message: str, known: dict[str, Any]) -> None:
-    """A start that failed before it began, or after its export, leaves the record that is there alone.
-
-    With no record yet, the report is made from what is `known`.
-    """
-    from ftrun.report import write_report
-
-    if (record := read_record(output)) is None:
-        write_report(output / "run", known | {"state": "failed", "error": message, "ended": now()})
-    elif record["state"] in ("training", "exporting"):
-        steps = read_lines(output, METRICS)
-        close_record(output, "failed", error=message, step=steps[-1]["step"] if steps else 0)
 
 
 def read_lines(output: str | Path, name: str) -> list[dict[str, Any]]:

@@ -11,17 +11,18 @@ from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ftrun import console, hub_kernels
-from ftrun.cli.parsing import Parser, add_settings, collect_garbage_seldom, settings_from
+from ftrun import console
 from ftrun.errors import Stopped, UserError
-from ftrun.input_checks import check_inputs
-from ftrun.launching import cluster
-from ftrun.launching.control import Failure
-from ftrun.launching.rank import Rank, end_process
+from ftrun.model import hub_kernels
+from ftrun.ranks import cluster
+from ftrun.ranks.control import Failure
+from ftrun.ranks.rank import Rank, end_process
 from ftrun.settings import Settings
+from ftrun.settings.checks import check_inputs
+from ftrun.settings.flags import Parser, add_settings, collect_garbage_seldom, settings_from
 
 if TYPE_CHECKING:
-    from ftrun.launching.job import Job
+    from ftrun.job.job import Job
 
 EXPORT_STOPPED = "Stopped after training had finished. Run the same command again to export and publish."
 
@@ -30,8 +31,9 @@ def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
     check_inputs(settings)
     hub_kernels.choose(settings.hub_kernels)
 
-    from ftrun import base_model, finishing
-    from ftrun.launching.arrival import job_for
+    from ftrun.job import finishing
+    from ftrun.job.arrival import job_for
+    from ftrun.model.files import model_folder
 
     job = job_for(settings, rank, resources)
     if not settings.verbose:
@@ -40,11 +42,11 @@ def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
         rank.on_failure = partial(fail_alone, job, rank)
 
     from ftrun.export.architecture import skeleton_of
+    from ftrun.ranks.group import joined
     from ftrun.training import session
-    from ftrun.training.group import joined
 
     if settings.hub_kernels:
-        hub_kernels.require(skeleton_of(base_model.model_folder(settings), settings), job.plan.device)
+        hub_kernels.require(skeleton_of(model_folder(settings), settings), job.plan.device)
     opened = session.prepare_model(job)
     with joined(rank, settings, job.plan.device) as group:
         job = session.agreed(job, group)
@@ -79,7 +81,7 @@ def fail_alone(job: "Job | None", rank: Rank, failure: Failure) -> None:
     if job and rank.index == 0:
         job.record_failure(failure.message)
     if job and failure.kind == "out_of_memory":
-        from ftrun.launching.job import remember_out_of_memory
+        from ftrun.job.job import remember_out_of_memory
 
         if remember_out_of_memory(job.settings, job.plan):
             console.say("Smaller memory settings are recorded, and the same command will use them.", force=True)

@@ -2,7 +2,7 @@ import pytest
 
 from ftrun import Settings, UserError
 from ftrun.cli import main
-from ftrun.launching import lock
+from ftrun.job import lock
 from support.runs import assert_engine, assert_same_run, faults, workers
 
 pytestmark = pytest.mark.launch

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from ftrun import Settings, UserError
 from ftrun.checkpoints import store
 from ftrun.cli import main
-from ftrun.launching.lock import claimed
+from ftrun.job.lock import claimed
 from support import tiny
 from support.runs import (
     assert_engine,

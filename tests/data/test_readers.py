@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftrun.data.reading import read_rows
-from ftrun.data.rows import BadFile, BadRow
+from ftrun.data.readers.reading import read_rows
+from ftrun.data.readers.rows import BadFile, BadRow
 from ftrun.data.schemas import Schemas
 from ftrun.errors import UserError
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ftrun.data.rows import BadRow, Row
+from ftrun.data.readers.rows import BadRow, Row
 from ftrun.data.schemas import Schemas
 from ftrun.errors import UserError
 

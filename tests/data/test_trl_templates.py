@@ -9,10 +9,10 @@ import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from ftrun.data.chat.formatting import Format
+from ftrun.data.chat.templates import with_fixed_date
 from ftrun.data.encoding import Encoder
-from ftrun.data.formatting import Format
-from ftrun.data.rows import BadRow, Row
-from ftrun.data.templates import with_fixed_date
+from ftrun.data.readers.rows import BadRow, Row
 from ftrun.errors import UserError
 from ftrun.settings import Settings
 from support import tiny

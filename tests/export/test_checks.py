@@ -11,9 +11,9 @@ from transformers import AutoTokenizer, GenerationConfig, TrainerState
 
 from ftrun.errors import FtrunError, UserError
 from ftrun.export import export_model, preflight
-from ftrun.files import read_json, write_json
-from ftrun.rounding import stock_losses
-from ftrun.storage import read_manifest, verify
+from ftrun.model.rounding import stock_losses
+from ftrun.publishing import read_manifest, verify
+from ftrun.storage.files import read_json, write_json
 from support.exports import load, logits, train
 
 pytestmark = pytest.mark.launch

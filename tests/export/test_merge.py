@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from ftrun.cli import main
 from ftrun.export.architecture import PLAIN_TYPES, PlainArchitecture
 from ftrun.export.stored import StoredModel
-from ftrun.files import read_json, write_json
+from ftrun.publishing import verify
 from ftrun.settings import Settings
-from ftrun.storage import verify
+from ftrun.storage.files import read_json, write_json
 from support.command import flags
 from support.exports import load, logits, nudge, stored_tensors, with_adapter
 

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from ftrun.export import export_model, preflight
-from ftrun.files import read_json
-from ftrun.storage import verify
+from ftrun.publishing import verify
+from ftrun.storage.files import read_json
 from support import tiny
 from support.exports import load, logits, stored_tensors, train
 

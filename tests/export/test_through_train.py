@@ -2,8 +2,8 @@
 
 import pytest
 
-from ftrun.files import read_json
-from ftrun.storage import read_manifest, verify
+from ftrun.publishing import read_manifest, verify
+from ftrun.storage.files import read_json
 from support import tiny
 from support.command import ftrun
 from support.exports import load

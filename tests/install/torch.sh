@@ -16,4 +16,4 @@ if [[ ! -d $folder ]]; then
         --target "$folder.partial" --requirement "$pin"
     mv "$folder.partial" "$folder"
 fi
-PYTHONPATH=$folder EXPECTED_TORCH=$version .venv/bin/pytest -q tests/install/torch_job.py tests/training/test_varlen.py
+PYTHONPATH=$folder EXPECTED_TORCH=$version .venv/bin/pytest -q tests/install/torch_job.py tests/forward/test_varlen.py

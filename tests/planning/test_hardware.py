@@ -1,7 +1,8 @@
 import pytest
 
+from ftrun import hardware
 from ftrun.errors import FtrunError, UserError
-from ftrun.planning import detect_hardware, hardware, parse_hardware
+from ftrun.planning import detect_hardware, parse_hardware
 
 MIB, GIB = 2**20, 2**30
 CARDS = """cat <<END

@@ -17,8 +17,8 @@ A100 = parse_hardware("1xA100-80GB")
 @pytest.mark.launch
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_parameters_are_those_that_training_makes(architecture, tmp_path):
-    from ftrun.training.adapters import add_adapter
-    from ftrun.training.model import open_model
+    from ftrun.model.adapters import add_adapter
+    from ftrun.model.opening import open_model
 
     settings = Settings(model_dir=str(tiny.make_model(tmp_path, architecture)), method="lora")
     trainable, total = add_adapter(open_model(settings), settings, []).get_nb_trainable_parameters()

@@ -174,7 +174,7 @@ def test_no_secret_reaches_any_output_log_checkpoint_or_tracker(tracked):
 
 
 def test_the_output_verifies_and_has_its_report(tracked):
-    from ftrun.storage import verify
+    from ftrun.publishing import verify
 
     assert verify(tracked.output) == []
     page = (tracked.output / "run" / "report.html").read_text()

@@ -12,9 +12,9 @@ from slurm.jobs import CLUSTER, ROOT, TEMPLATE, require
 
 from ftrun import UserError, load_settings
 from ftrun.cli import main
-from ftrun.launching import sbatch, slurm_submit
-from ftrun.launching.slurm_settings import MAX_REQUEUES, Submission
-from ftrun.settings_sources import load
+from ftrun.launching.slurm import sbatch, submit
+from ftrun.launching.slurm.settings import MAX_REQUEUES, Submission
+from ftrun.settings.sources import load
 from support.command import flags, run
 
 TEXT = st.text(st.sampled_from(" \t\n'\"$`\\%#{}:-!*;&é\x85\u2028😀a0"), min_size=1).filter(str.strip)
@@ -108,7 +108,7 @@ def test_any_text_comes_through_bash_and_the_frozen_file(tmp_path_factory, text)
     assert run(["bash", root / "job"]).stdout.split("\0") == [str(folder), "--system-prompt", text, ""]
 
     values = {"system_prompt": text, "add_tokens": [text], "trainer": {"x": text}, "learning_rate": 1e-5}
-    slurm_submit.freeze(original := load_settings(environ={}, **values), root)
+    submit.freeze(original := load_settings(environ={}, **values), root)
     assert load_settings(root / "settings.yaml", environ={}) == original
 
 
@@ -140,7 +140,7 @@ def test_the_warning_leaves_a_short_job_time_to_train(capfd):
     ],
 )
 def test_a_secret_is_refused_and_not_repeated(values):
-    request = slurm_submit.Request(submission := asked(**values), submission.for_training(), [])
+    request = submit.Request(submission := asked(**values), submission.for_training(), [])
     with pytest.raises(UserError, match="would be written") as refusal:
         request.script(["settings.yaml"], {"AWS_SECRET_ACCESS_KEY": "dummy-secret-key"})
     assert "dummy" not in str(refusal.value) and "abc" not in str(refusal.value)
@@ -148,9 +148,7 @@ def test_a_secret_is_refused_and_not_repeated(values):
 
 def test_reading_a_secret_in_a_set_up_line_is_allowed():
     lines = ['export HF_TOKEN="$(cat ~/token)"', "export TOKENIZERS_PARALLELISM=false"]
-    request = slurm_submit.Request(
-        submission := asked(setup=lines, pad_token="<padding>"), submission.for_training(), []
-    )
+    request = submit.Request(submission := asked(setup=lines, pad_token="<padding>"), submission.for_training(), [])
     assert "\n".join(lines) in request.script(["settings.yaml"], {"FTRUN_PAD_TOKEN": "<padding>"})
 
 
@@ -166,14 +164,14 @@ def test_reading_a_secret_in_a_set_up_line_is_allowed():
     ],
 )
 def test_nodes_and_ranks(values, expected):
-    placed, hardware = slurm_submit.placed(asked(**values))
+    placed, hardware = submit.placed(asked(**values))
     assert (placed.nodes, placed.num_processes, hardware.devices_per_node, hardware.device) == expected
 
 
 def test_the_job_inherits_keys_but_neither_settings_nor_another_jobs_place():
     kept = {"HF_TOKEN": "x", "SLURM_CONF": "y"}
     dropped = {"METHOD": "full", "FTRUN_TIME": "5", "SLURM_JOB_ID": "1", "SLURM_STEP_NUM_NODES": "1", "PET_NNODES": "2"}
-    assert slurm_submit.job_environment(kept | dropped) == kept
+    assert submit.job_environment(kept | dropped) == kept
 
 
 def test_the_template_ends_as_a_written_script_does():

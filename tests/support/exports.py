@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ftrun.data.trained_format import TrainedFormat
 from ftrun.export import Probe, TrainedModel
+from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 
 IDS = [[1, 40, 41, 270, 280, 2, 1, 300, 301, 2], [1, 90, 2, 1, 265, 266, 267, 2]]

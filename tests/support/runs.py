@@ -15,7 +15,7 @@ from support.command import flags, require_precision
 from support.planted import FAULTS
 from support.planted import faults as faults
 
-PRELOADED = ["ftrun.worker", "ftrun.launching.arrival", "ftrun.training.session", "ftrun.training.zero", "ftrun.report"]
+PRELOADED = ["ftrun.worker", "ftrun.job.arrival", "ftrun.training.session", "ftrun.engines.zero", "ftrun.report"]
 PRELOADED += ["ftrun.storage.s3", "transformers.models.llama.modeling_llama", "support.runs"]
 ENGINES = {"single": "none", "ddp": "ddp", "fsdp": "fsdp", "zero3": "deepspeed", "zero3_offload": "deepspeed"}
 
@@ -106,7 +106,7 @@ def run_rank(rank, environment, arguments, log):
     import torch
 
     from ftrun import worker
-    from ftrun.launching.rank import end_process
+    from ftrun.ranks.rank import end_process
 
     os.environ.clear()
     os.environ.update(environment)

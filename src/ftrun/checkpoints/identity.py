@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ftrun import base_model
-from ftrun.files import read_json
+from ftrun.model.files import init_adapter_folder, model_folder
+from ftrun.planning.schedule import Schedule, examples_to_stream
 from ftrun.settings import DataSettings, Settings
-from ftrun.training.steps import Schedule, examples_to_stream
+from ftrun.storage.files import read_json
 
 if TYPE_CHECKING:
     from ftrun.data import Prepared
@@ -31,7 +31,7 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         names += ["lora_dropout"] + ([] if settings.init_adapter else ["lora_rank", "lora_alpha", "lora_targets"])
     if settings.quantized:
         names += ["quant_type", "double_quant"]
-    adapter = base_model.init_adapter_folder(settings)
+    adapter = init_adapter_folder(settings)
     steered = data.eval and (settings.export_best or settings.early_stopping)
     return settings.model_dump(mode="json", include=set(names)) | {
         "method": settings.effective_method,
@@ -39,7 +39,7 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         "shuffle_seed": settings.order_seed,
         "global_batch_size": schedule.global_batch_size,
         **{key: float(settings.trainer.get(key) or default) for key, default in TRAINER_MATHS.items()},
-        "model": fingerprint(base_model.model_folder(settings), "config.json"),
+        "model": fingerprint(model_folder(settings), "config.json"),
         "init_adapter": fingerprint(adapter, "adapter_config.json") if adapter else None,
         "held_out": data.eval.fingerprint() if data.eval and steered else None,
         "examples": len(data.train),

@@ -5,15 +5,15 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from ftrun import records, storage
+from ftrun import publishing, records
 from ftrun.checkpoints import store
 from ftrun.checkpoints.identity import differences
 from ftrun.checkpoints.store import Checkpoint, Damaged
 from ftrun.errors import UserError
+from ftrun.planning.schedule import Schedule
+from ftrun.publishing.replacing import written_by_ftrun
 from ftrun.settings import Settings, is_s3
-from ftrun.storage.replacing import written_by_ftrun
 from ftrun.storage.stores import store_at
-from ftrun.training.steps import Schedule
 
 if TYPE_CHECKING:
     from ftrun.data import Prepared
@@ -119,7 +119,7 @@ def with_output(
         same_id = not start.checkpoints or record["run_id"] == start.run_id
         return same_id and not differences(record, identity, settings, data)
 
-    record, manifest = records.read_record(settings.output_dir), storage.read_manifest(settings.output_dir)
+    record, manifest = records.read_record(settings.output_dir), publishing.read_manifest(settings.output_dir)
     if record and manifest and not start.checkpoints and not settings.overwrite:
         found = differences(record, identity, settings, data)
         if record["state"] == "finished" and record["total_steps"] != schedule.total_steps:
@@ -139,8 +139,8 @@ def with_output(
             and same_run(done)
             and wanted.items() <= done["settings"].items()
             and (not settings.resume_from or start.checkpoints[0].step == done["step"])
-            and (storage.read_manifest(location) or {}).get("run_id") == done["run_id"]
-            and not storage.verify(location)
+            and (publishing.read_manifest(location) or {}).get("run_id") == done["run_id"]
+            and not publishing.verify(location)
         ):
             return replace(start, ours=ours, exported=location)
     return replace(start, ours=ours)

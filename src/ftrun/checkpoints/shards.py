@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from ftrun.checkpoints.store import Checkpoint
-from ftrun.tensor_file import TensorSpec, write_tensors
+from ftrun.storage.tensor_file import TensorSpec, write_tensors
 
 WEIGHTS = "weights"
 

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftrun import locations
 from ftrun.errors import FtrunError, UserError
-from ftrun.files import sha256_of
 from ftrun.settings import is_s3
+from ftrun.storage import locations
+from ftrun.storage.files import sha256_of
 
 FORMAT_VERSION = 1
 RECORD, UNFINISHED, PROGRESS = "complete.json", "unfinished", "progress.json"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from importlib import import_module
 
-from ftrun import __version__
-from ftrun.cli.parsing import Parser, collect_garbage_seldom, exit_code_of
+from ftrun.settings.flags import Parser, collect_garbage_seldom, exit_code_of
+from ftrun.version import __version__
 
 COMMANDS = ("train", "plan", "data", "submit", "merge", "export", "publish", "verify", "chat", "doctor")
 

@@ -4,10 +4,11 @@ import argparse
 import os
 import sys
 
-from ftrun import console, hub_kernels
+from ftrun import console
 from ftrun.errors import UserError
-from ftrun.input_checks import require_source
+from ftrun.model import hub_kernels
 from ftrun.settings import Settings
+from ftrun.settings.checks import require_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
     hub_kernels.choose(arguments.hub_kernels)
 
-    from ftrun.export.chat import Conversation
+    from ftrun.cli.conversation import Conversation
     from ftrun.export.loading import quiet_libraries
 
     quiet_libraries()

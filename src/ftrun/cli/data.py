@@ -12,10 +12,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ftrun import console, hub_kernels
-from ftrun.cli.parsing import add_settings, settings_from
+from ftrun import console
 from ftrun.errors import UserError
-from ftrun.input_checks import check_inputs
+from ftrun.model import hub_kernels
+from ftrun.settings.checks import check_inputs
+from ftrun.settings.flags import add_settings, settings_from
 
 BAR_WIDTH = 40
 SHOWN_CHARACTERS = 600

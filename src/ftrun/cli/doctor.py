@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from ftrun import hub_kernels
-from ftrun.cli.parsing import add_settings, settings_from
+from ftrun.model import hub_kernels
+from ftrun.settings.flags import add_settings, settings_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from ftrun import hub_kernels
+from ftrun.model import hub_kernels
 from ftrun.settings import Settings
-from ftrun.settings_sources import flag_of
+from ftrun.settings.sources import flag_of
 
 CHANGEABLE = ("model_dir", "save_mode", "merge_base", "base_model_id", "max_shard_size", "cache_dir")
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     hub_kernels.choose(False)
 
-    from ftrun.checkpoints.exporting import export_checkpoint
+    from ftrun.export.from_checkpoint import export_checkpoint
 
     names = (*CHANGEABLE, "output_dir", "overwrite", "trust_remote_code")
     changes = {name: value for name in names if (value := getattr(arguments, name)) is not None}

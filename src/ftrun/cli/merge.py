@@ -3,11 +3,11 @@
 import argparse
 import os
 
-from ftrun import hub_kernels
-from ftrun.cli.parsing import flags_given
-from ftrun.input_checks import require_source
+from ftrun.model import hub_kernels
 from ftrun.settings import Settings
-from ftrun.settings_sources import flag_of, load
+from ftrun.settings.checks import require_source
+from ftrun.settings.flags import flags_given
+from ftrun.settings.sources import flag_of, load
 
 VALUES = {"merge_base": "original|dequantized", "quant_type": "nf4|fp4", "max_shard_size": "SIZE"}
 VALUES |= {"base_model_id": "ID", "cache_dir": "DIR", "work_dir": "DIR"}

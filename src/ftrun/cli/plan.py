@@ -6,11 +6,11 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from ftrun import hub_kernels
-from ftrun.cli.parsing import add_settings, settings_from
 from ftrun.console import counted, size
-from ftrun.input_checks import check_inputs, warn_of_ignored
+from ftrun.model import hub_kernels
 from ftrun.settings import Settings
+from ftrun.settings.checks import check_inputs, warn_of_ignored
+from ftrun.settings.flags import add_settings, settings_from
 
 if TYPE_CHECKING:
     from ftrun.planning import Hardware, Plan
@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     warn_of_ignored(settings)
     hub_kernels.choose(settings.hub_kernels, runs_model=False)
 
-    from ftrun.launching import cluster
-    from ftrun.launching.job import plan_job
+    from ftrun.launching.preview import plan_job
     from ftrun.planning import detect_hardware, parse_hardware, plan_as_dict
+    from ftrun.ranks import cluster
 
     if arguments.hardware is None:
         settings = cluster.with_cluster(settings, os.environ)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ftrun.errors import UserError
-from ftrun.setting_types import parse_location
+from ftrun.settings.types import parse_location
 
 
 def place(text: str) -> str:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ftrun.storage import publish
+    from ftrun.publishing import publish
 
     destination = place(arguments.destination)
     publish(arguments.folder, destination, overwrite=arguments.overwrite, private=arguments.hub_private)

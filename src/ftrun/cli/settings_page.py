@@ -1,9 +1,9 @@
 """Writes docs/settings.md from the settings' definition: `make docs`."""
 
-from ftrun.cli.parsing import default_of, metavar_of
-from ftrun.launching.slurm_settings import SlurmSettings
-from ftrun.settings import GROUPS, Group
-from ftrun.settings_sources import extra
+from ftrun.launching.slurm.settings import SlurmSettings
+from ftrun.settings.definition import GROUPS, Group
+from ftrun.settings.flags import default_of, metavar_of
+from ftrun.settings.sources import extra
 
 INTRODUCTION = """\
 # Settings

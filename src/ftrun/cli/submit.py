@@ -3,12 +3,12 @@
 import argparse
 import os
 
-from ftrun import hub_kernels
-from ftrun.cli.parsing import add_settings, flags_given
-from ftrun.input_checks import check_inputs
-from ftrun.launching.slurm_settings import SlurmSettings, Submission
+from ftrun.launching.slurm.settings import SlurmSettings, Submission
+from ftrun.model import hub_kernels
 from ftrun.settings import GROUPS
-from ftrun.settings_sources import load
+from ftrun.settings.checks import check_inputs
+from ftrun.settings.flags import add_settings, flags_given
+from ftrun.settings.sources import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +22,12 @@ def run(arguments: argparse.Namespace) -> int:
     environ = dict(os.environ)  # the job gets the user's variables, and makes its own choice
     hub_kernels.choose(submission.hub_kernels, runs_model=False)
 
-    from ftrun.launching import slurm_submit
+    from ftrun.launching.slurm import submit
 
-    request = slurm_submit.checked(submission, may_write=not arguments.print)
+    request = submit.checked(submission, may_write=not arguments.print)
     if arguments.print:
-        print(slurm_submit.printable_script(request, environ), end="")
+        print(submit.printable_script(request, environ), end="")
     else:
-        job, script, log = slurm_submit.submit(request, environ)
+        job, script, log = submit.submit(request, environ)
         print(f"Script: {script}\nLog:    {log}\n{job}")
     return 0

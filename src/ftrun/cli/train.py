@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from ftrun.cli.parsing import add_settings, settings_from
-from ftrun.input_checks import check_inputs
+from ftrun.settings.checks import check_inputs
+from ftrun.settings.flags import add_settings, settings_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +15,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     check_inputs(settings)
 
-    from ftrun import finishing, train
-    from ftrun.launching import cluster
+    from ftrun import train
+    from ftrun.job import finishing
+    from ftrun.launching.slurm.step import spread
 
-    if (code := cluster.spread(settings, os.environ)) is not None:
+    if (code := spread(settings, os.environ)) is not None:
         return code
     print(finishing.closing_lines(settings, train(settings)))
     return 0

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ftrun.storage import verify
+    from ftrun.publishing import verify
 
     location = place(arguments.location)
     if problems := verify(location):

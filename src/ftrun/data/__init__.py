@@ -2,6 +2,6 @@
 
 from ftrun.data.preparing import Prepared, describe, prepare
 from ftrun.data.store import Example, Examples
-from ftrun.data.trained_format import TrainedFormat
+from ftrun.model.format import TrainedFormat
 
 __all__ = ["Example", "Examples", "Prepared", "TrainedFormat", "describe", "prepare"]

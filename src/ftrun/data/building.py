@@ -9,8 +9,8 @@ from typing import Any
 from ftrun import console
 from ftrun.data import workers
 from ftrun.data.encoding import Encoded, Encoder
-from ftrun.data.reading import read_rows
-from ftrun.data.rows import BadFile, BadRow, Row
+from ftrun.data.readers.reading import read_rows
+from ftrun.data.readers.rows import BadFile, BadRow, Row
 from ftrun.data.sources import DataFile
 from ftrun.data.store import Origin, Writer, place
 from ftrun.errors import UserError

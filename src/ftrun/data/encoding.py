@@ -6,11 +6,11 @@ from itertools import compress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from ftrun.data.formatting import Format
-from ftrun.data.messages import reasoning_of
-from ftrun.data.rows import BadRow, Row
+from ftrun.data.chat.formatting import Format
+from ftrun.data.chat.messages import reasoning_of
+from ftrun.data.chat.turns import Span
+from ftrun.data.readers.rows import BadRow, Row
 from ftrun.data.schemas import IGNORED, Conversation, Pair, Sample, Schemas, Text, Tokens
-from ftrun.data.turns import Span
 
 MASKED = array("i", [IGNORED])
 

@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ftrun import base_model, console
+from ftrun import console
 from ftrun.data import summary
 from ftrun.data.building import Build
+from ftrun.data.chat.formatting import Format, context_length
 from ftrun.data.encoding import Encoder
-from ftrun.data.formatting import Format, context_length
-from ftrun.data.reading import suffix_of
+from ftrun.data.readers.reading import suffix_of
 from ftrun.data.sources import DataFile, find_files
 from ftrun.data.store import Examples, Writer, cached
-from ftrun.data.trained_format import TrainedFormat
 from ftrun.errors import UserError
-from ftrun.files import sha256_of
-from ftrun.input_checks import check_inputs
+from ftrun.model.files import load_config, load_tokenizer, model_folder
+from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
+from ftrun.settings.checks import check_inputs
+from ftrun.storage.files import sha256_of
 
 STREAMED_VALIDATION_EXAMPLES = 1000
 SETTINGS_IN_KEY = {"input_key", "output_key", "system_prompt_mode", "join_text", "train_on_prompts", "skip_bad_rows"}
@@ -45,9 +46,9 @@ def prepare(settings: Settings, *, needed: int | None = None) -> Prepared:
     """
     check_inputs(settings)
     files = find_files(settings)
-    config = base_model.load_config(settings)
+    config = load_config(settings)
     eos_id = getattr(config.get_text_config(), "eos_token_id", None)
-    format = Format(settings, base_model.load_tokenizer(settings), eos_id)
+    format = Format(settings, load_tokenizer(settings), eos_id)
     max_length = min(settings.max_seq_len, context_length(config) or settings.max_seq_len)
     block_size = min(settings.block_size or max_length, max_length)
     encoder = Encoder(format, max_length)
@@ -91,11 +92,11 @@ def _recipe(format: Format, max_length: int, block_size: int) -> list[Any]:
     if tokenizer.is_fast:
         vocabulary = tokenizer.backend_tokenizer.to_str()
     else:
-        folder = base_model.model_folder(settings, weights=False)
+        folder = model_folder(settings, weights=False)
         paths = [folder / name for name in [*tokenizer.vocab_files_names.values(), "tokenizer_config.json"]]
         vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), [sha256_of(p) for p in paths if p.is_file()]])
     return [
-        [sha256_of(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [sha256_of(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
         [version("transformers"), version("tokenizers"), type(tokenizer).__name__, tokenizer.split_special_tokens],
         [hashlib.sha256(vocabulary.encode()).hexdigest(), tokenizer.special_tokens_map, settings.add_tokens],
         [format.name, format.template, format.system, format.bos, max_length, block_size, settings.row_limit],

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ftrun.data.messages import Message, fields_of, list_of, messages_of, text_of, tools_of
-from ftrun.data.rows import BadRow, Row, check_limits, key_name, parse_json
+from ftrun.data.chat.messages import Message, fields_of, list_of, messages_of, text_of, tools_of
+from ftrun.data.readers.rows import BadRow, Row, check_limits, key_name, parse_json
 
 IGNORED = -100
 CONVERSATIONS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 from ftrun import console
 from ftrun.data import splits
-from ftrun.data.reading import Opener
+from ftrun.data.readers.reading import Opener
 from ftrun.errors import FtrunError, UserError
-from ftrun.files import read_json, sha256_of, write_atomically, write_json
 from ftrun.settings import Settings, is_s3
+from ftrun.storage.files import read_json, sha256_of, write_atomically, write_json
 
 LARGE_FILE = 64 * 2**20
 REMOTE_BLOCK = 4 * 2**20

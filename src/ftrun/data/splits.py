@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ftrun.data.reading import SUFFIXES, suffix_of
+from ftrun.data.readers.reading import SUFFIXES, suffix_of
 from ftrun.errors import UserError
 
 # The Hub's own words for its three splits.

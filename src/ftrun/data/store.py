@@ -14,8 +14,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ftrun import console
-from ftrun.data.rows import UNITS
-from ftrun.files import read_json, write_json
+from ftrun.data.readers.rows import UNITS
+from ftrun.storage.files import read_json, write_json
 
 INT32 = np.dtype("<i4")
 HASHED = ("lengths", "input_ids", "labels")

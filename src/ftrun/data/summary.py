@@ -6,9 +6,9 @@ import numpy as np
 
 from ftrun import console
 from ftrun.console import counted, some
-from ftrun.data.formatting import Format
+from ftrun.data.chat.formatting import Format
+from ftrun.data.chat.templates import FIXED_DATE
 from ftrun.data.store import Examples, place
-from ftrun.data.templates import FIXED_DATE
 
 BINS = 12
 ROW_WARNINGS = {

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ftrun.errors import FtrunError
-from ftrun.planning.hardware import usable_cores
+from ftrun.hardware import usable_cores
 
 # Small data is done before workers would have started.
 BATCHES_BEFORE_FORKING = 4

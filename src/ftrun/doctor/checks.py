@@ -12,14 +12,14 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from ftrun import __version__
 from ftrun.console import counted, size
 from ftrun.doctor.children import Ranks, answer_of, given_ranks, local_ranks, run_trial
 from ftrun.doctor.findings import Finding, Status
 from ftrun.errors import FtrunError
-from ftrun.launching.cluster import in_step
-from ftrun.planning.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
+from ftrun.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
+from ftrun.ranks.cluster import in_step
 from ftrun.settings import Settings, is_s3
+from ftrun.version import __version__
 
 TESTED = {
     "torch": "2.13.0",

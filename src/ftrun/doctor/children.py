@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from typing import IO, NamedTuple
 
 from ftrun.errors import FtrunError, UserError
-from ftrun.launching import cluster
+from ftrun.hardware import Hardware, slurm_number
 from ftrun.launching.command import DEFAULT_HEAD_PORT, free_port
-from ftrun.planning.hardware import Hardware, slurm_number
+from ftrun.ranks import cluster
 from ftrun.settings import Settings
 
 START_UP_SECONDS = 60

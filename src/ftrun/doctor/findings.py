@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ftrun.launching.cluster import head_node
+from ftrun.ranks.cluster import head_node
 from ftrun.settings import Settings
 
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY|KEY_ID|JWT)$")

@@ -8,8 +8,8 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from ftrun import hub_kernels
 from ftrun.doctor.children import ANSWER
+from ftrun.model import hub_kernels
 
 REPEATS = 5
 

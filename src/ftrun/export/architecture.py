@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ftrun.base_model import load_part
+from ftrun.model.files import load_part
 from ftrun.settings import Settings
-from ftrun.tensor_file import TensorSpec
+from ftrun.storage.tensor_file import TensorSpec
 
 Read = Callable[[str], torch.Tensor]
 

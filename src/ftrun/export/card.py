@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from ftrun import __version__
 from ftrun.export.trained import TrainedModel
-from ftrun.files import write_atomically, write_json
-from ftrun.input_checks import could_be_hub_id
 from ftrun.settings import Settings
+from ftrun.settings.checks import could_be_hub_id
+from ftrun.storage.files import write_atomically, write_json
+from ftrun.version import __version__
 
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "full fine-tuning"}
 SHOWN_SETTINGS = ("task", "max_seq_len", "scheduler", "warmup_ratio", "optimizer", "weight_decay", "seed")

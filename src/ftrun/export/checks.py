@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from ftrun import console
-from ftrun.base_model import init_adapter_folder, model_folder
 from ftrun.errors import FtrunError
 from ftrun.export.architecture import skeleton_of
 from ftrun.export.merge import read_adapter
 from ftrun.export.shards import Changes, is_finite
 from ftrun.export.stored import StoredModel
 from ftrun.export.trained import TrainedModel
+from ftrun.model.files import init_adapter_folder, model_folder
 
 
 def check_weights(exported: StoredModel, base: StoredModel, changes: Changes, trained: TrainedModel) -> int:

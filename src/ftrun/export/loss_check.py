@@ -16,7 +16,7 @@ from ftrun.export.loading import load_model
 from ftrun.export.shards import Changes
 from ftrun.export.stored import StoredModel
 from ftrun.export.trained import Probe, TrainedModel
-from ftrun.rounding import HALF, NOISE_MARGIN, distance, fp32_arithmetic, stock_losses
+from ftrun.model.rounding import HALF, NOISE_MARGIN, distance, fp32_arithmetic, stock_losses
 
 # What fp32's own rounding explains: this share of the loss, or of 1 if the loss is smaller.
 FP32_TOLERANCE = 1e-3

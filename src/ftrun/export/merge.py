@@ -12,9 +12,9 @@ from ftrun.export.architecture import skeleton_of
 from ftrun.export.lora import CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
-from ftrun.files import read_json
-from ftrun.layers import linear_layers
+from ftrun.model.layers import linear_layers
 from ftrun.settings import Settings
+from ftrun.storage.files import read_json
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 

@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 
 from ftrun import console
-from ftrun.base_model import fetch, load_part, model_folder
 from ftrun.errors import UserError
 from ftrun.export.card import write_card
 from ftrun.export.checks import check_shapes
@@ -13,11 +12,12 @@ from ftrun.export.metadata import GENERATION, read_object, write_generation_conf
 from ftrun.export.pipeline import commit, require_plain_weights, require_room, write_weights
 from ftrun.export.stored import StoredModel
 from ftrun.export.tokenizer_files import COMPANION_FILES, TOKENIZER_FILES, copy_companions, copy_files
-from ftrun.files import sha256_of
+from ftrun.model.files import fetch, load_part, model_folder
+from ftrun.publishing import check_destination, deliver
+from ftrun.publishing.replacing import staged, written_by_ftrun
+from ftrun.publishing.sending import require_apart
 from ftrun.settings import Settings
-from ftrun.storage import check_destination, deliver
-from ftrun.storage.publishing import require_apart
-from ftrun.storage.replacing import staged, written_by_ftrun
+from ftrun.storage.files import sha256_of
 from ftrun.storage.stores import store_at
 
 

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from ftrun import console
 from ftrun.errors import UserError
-from ftrun.files import read_json, write_json
+from ftrun.storage.files import read_json, write_json
 
 GENERATION = "generation_config.json"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

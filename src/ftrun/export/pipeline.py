@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ftrun import console
-from ftrun.base_model import model_folder
-from ftrun.data.trained_format import TrainedFormat
 from ftrun.errors import UserError
 from ftrun.export import checks
 from ftrun.export.card import base_hub_id, write_records
@@ -22,12 +20,14 @@ from ftrun.export.shards import Changes, given_weights, write_model
 from ftrun.export.stored import StoredModel
 from ftrun.export.tokenizer_files import changed_token_ids, write_tokenizer
 from ftrun.export.trained import TrainedModel
-from ftrun.files import write_json
+from ftrun.model.files import model_folder
+from ftrun.model.format import TrainedFormat
+from ftrun.publishing.manifest import MANIFEST, RUN_RECORDS, describe, new_manifest
+from ftrun.publishing.replacing import STAGING, staged
 from ftrun.settings import Settings, is_s3
-from ftrun.storage.manifest import MANIFEST, RUN_RECORDS, describe, new_manifest
-from ftrun.storage.replacing import STAGING, staged
+from ftrun.storage.files import write_json
 from ftrun.storage.stores import LocalStore
-from ftrun.tensor_file import TensorSpec, write_tensors
+from ftrun.storage.tensor_file import TensorSpec, write_tensors
 
 
 def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None:

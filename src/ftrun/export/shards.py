@@ -14,8 +14,8 @@ from ftrun import console
 from ftrun.errors import FtrunError
 from ftrun.export.architecture import Group
 from ftrun.export.stored import StoredModel
-from ftrun.files import write_json
-from ftrun.tensor_file import TensorSpec, write_tensors
+from ftrun.storage.files import write_json
+from ftrun.storage.tensor_file import TensorSpec, write_tensors
 
 # The next tensor is made while this one is written, unless together they are larger than this.
 OVERLAP_BYTES = 2**29

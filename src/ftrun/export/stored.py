@@ -14,7 +14,7 @@ from ftrun.errors import UserError
 from ftrun.export.architecture import Architecture, BuiltArchitecture, Group, PlainArchitecture, outline
 from ftrun.export.metadata import read_object
 from ftrun.settings import Settings
-from ftrun.tensor_file import DTYPE_NAMES, TensorSpec
+from ftrun.storage.tensor_file import DTYPE_NAMES, TensorSpec
 
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ftrun.base_model import load_config, load_tokenizer, model_folder
-from ftrun.data.trained_format import TrainedFormat
 from ftrun.errors import FtrunError
 from ftrun.export.metadata import read_object
-from ftrun.files import write_atomically, write_json
+from ftrun.model.files import load_config, load_tokenizer, model_folder
+from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
+from ftrun.storage.files import write_atomically, write_json
 
 TOKENIZER_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json"),

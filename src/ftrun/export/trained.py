@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ftrun.data.trained_format import TrainedFormat
+from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 
 

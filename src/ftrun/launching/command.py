@@ -9,7 +9,7 @@ from ftrun.planning.placement import Placement
 from ftrun.planning.plan import Plan
 from ftrun.planning.profiles import ENGINES, accelerate_file, deepspeed_file, read_mapping
 from ftrun.settings import PROFILES, Settings
-from ftrun.settings_sources import as_flags
+from ftrun.settings.sources import as_flags
 
 DEFAULT_HEAD_PORT = 29500
 

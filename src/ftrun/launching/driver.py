@@ -10,18 +10,20 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from ftrun import base_model, console, finishing
+from ftrun import console
 from ftrun.errors import FtrunError, Stopped, UserError
-from ftrun.launching import cluster
+from ftrun.job import finishing
+from ftrun.job.job import Job, open_job, planner_for, remember_out_of_memory
+from ftrun.job.lock import claimed
+from ftrun.job.preflight import announce, check_job, check_settings
 from ftrun.launching.command import DEFAULT_HEAD_PORT, placement_of, worker_flags
-from ftrun.launching.control import Failure
-from ftrun.launching.job import Job, open_job, planner_for, remember_out_of_memory
 from ftrun.launching.launcher import Launcher
-from ftrun.launching.lock import claimed
-from ftrun.launching.preflight import announce, check_job, check_settings
-from ftrun.launching.rank import stop_signals
 from ftrun.launching.supervisor import Ending, Supervisor
+from ftrun.model.files import model_folder
 from ftrun.planning import Hardware, detect_hardware, plan_as_dict
+from ftrun.ranks import cluster
+from ftrun.ranks.control import Failure
+from ftrun.ranks.rank import stop_signals
 from ftrun.settings import Settings
 
 OUT_OF_MEMORY_RESTARTS = 5
@@ -64,7 +66,7 @@ def train(settings: Settings) -> finishing.Result:
     first_node = not settings.node_rank
     with requests.listening():
         check_settings(settings)
-        base_model.model_folder(settings)
+        model_folder(settings)
         with (
             claimed(settings) if first_node else nullcontext(),
             Launcher.ahead_of_plan(settings) or nullcontext() as waiting,

@@ -1,32 +1,29 @@
 """The launcher as a process. Its ranks import the libraries and then wait to be told the plan."""
 
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 import psutil
 
-from ftrun import hub_kernels
 from ftrun.errors import UserError
-from ftrun.launching import cluster, control
+from ftrun.hardware import Hardware, guess_hardware
 from ftrun.launching.command import launcher_command, threads_per_rank
-from ftrun.launching.control import Control
-from ftrun.planning.hardware import Hardware, guess_hardware
+from ftrun.model import hub_kernels
 from ftrun.planning.placement import Placement, placements
 from ftrun.planning.profiles import with_own_profile
+from ftrun.ranks import cluster, control
+from ftrun.ranks.control import Control
+from ftrun.ranks.rank import die_with_parent
 from ftrun.settings import Settings
-from ftrun.settings_sources import as_flags, without_settings
+from ftrun.settings.sources import as_flags, without_settings
 
 A_DAY = "86400"
-PR_SET_PDEATHSIG = 1
 
 
 class Launcher(ExitStack):
@@ -117,10 +114,3 @@ def is_alive(process: psutil.Process | None) -> bool:
         return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def die_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

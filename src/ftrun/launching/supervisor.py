@@ -12,10 +12,10 @@ from typing import Literal
 
 import psutil
 
-from ftrun.launching.control import FAILURE_KEY, Control, Failure, Status
 from ftrun.launching.launcher import Launcher, is_alive
-from ftrun.launching.rank import attempt_name
 from ftrun.planning.plan import Plan
+from ftrun.ranks.control import FAILURE_KEY, Control, Failure, Status
+from ftrun.ranks.rank import attempt_name
 from ftrun.settings import Settings
 
 POLL_SECONDS = 0.1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ftrun.console import counted, size
 from ftrun.errors import UserError
-from ftrun.planning.hardware import Hardware
+from ftrun.hardware import Hardware
 from ftrun.planning.memory import PROCESS_BYTES, Estimate, Layout
 from ftrun.planning.model_shape import ModelShape, read_shape
 from ftrun.planning.placement import SHARDED, Placement, placement_notes, placements

@@ -6,7 +6,7 @@ It follows what `ftrun.training` holds, tensor by tensor. benchmarks/memory.py c
 from dataclasses import dataclass
 from typing import Literal
 
-from ftrun.planning.hardware import GIB
+from ftrun.hardware import GIB
 from ftrun.planning.model_shape import Block, ModelShape
 from ftrun.planning.placement import SHARDED
 from ftrun.planning.plan import Precision

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ftrun import base_model
 from ftrun.errors import UserError
-from ftrun.files import read_json
-from ftrun.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, language_model, targets_for
+from ftrun.model.files import init_adapter_folder, load_config
+from ftrun.model.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, language_model, targets_for
 from ftrun.settings import Settings
+from ftrun.storage.files import read_json
 
 # Activations written as several operations keep this many tensors; the others keep one.
 KEPT_BY_ACTIVATION = {
@@ -82,7 +82,7 @@ def read_shape(settings: Settings) -> ModelShape:
     import torch
     from transformers import AutoModelForCausalLM
 
-    config = base_model.load_config(settings)
+    config = load_config(settings)
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
@@ -124,7 +124,7 @@ def read_shape(settings: Settings) -> ModelShape:
 def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
     """The adapter's rank, and a pattern for the modules that it adapts; empty for the default ones."""
     rank, targets = settings.lora_rank, targets_for(model_class, settings) or ()
-    if folder := base_model.init_adapter_folder(settings, weights=False):
+    if folder := init_adapter_folder(settings, weights=False):
         config = read_json(folder / "adapter_config.json")
         rank, targets = config.get("r", rank), config.get("target_modules") or ()
         if isinstance(targets, str):

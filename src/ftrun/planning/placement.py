@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ftrun.console import counted
 from ftrun.errors import UserError
-from ftrun.planning.hardware import Hardware
+from ftrun.hardware import Hardware
 from ftrun.planning.profiles import named_profile
 from ftrun.settings import Settings
 

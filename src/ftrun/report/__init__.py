@@ -9,10 +9,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template, Undefined
 
 from ftrun import console
-from ftrun.files import write_atomically
 from ftrun.records import EVALUATIONS, METRICS
 from ftrun.report.charts import Chart, Points, is_number, line_chart, short
 from ftrun.settings import Settings
+from ftrun.storage.files import write_atomically
 
 LONGEST_TEXT = 6000
 

@@ -1,5 +1,1 @@
-"""Where a finished model goes: a local folder, S3 or the Hub."""
-
-from ftrun.storage.publishing import check_destination, deliver, publish, read_manifest, verify
-
-__all__ = ["check_destination", "deliver", "publish", "read_manifest", "verify"]
+"""Files, local or on S3."""

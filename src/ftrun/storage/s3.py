@@ -21,7 +21,7 @@ from s3fs import S3FileSystem
 
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
-from ftrun.files import read_json, write_json
+from ftrun.storage.files import read_json, write_json
 
 PART_BYTES = 16 * 2**20
 MOST_PARTS = 10_000

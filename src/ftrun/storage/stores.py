@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ftrun import locations
 from ftrun.errors import UserError
-from ftrun.files import sha256_of, write_atomically
 from ftrun.settings import is_s3
+from ftrun.storage import locations
+from ftrun.storage.files import sha256_of, write_atomically
 
 
 class Readable(Protocol):

@@ -10,9 +10,9 @@ from ftrun import console
 from ftrun.checkpoints.shards import WEIGHTS
 from ftrun.data.schemas import IGNORED
 from ftrun.export import Probe
-from ftrun.rounding import rounding_noise, stock_losses
-from ftrun.training.batches import Tokens
-from ftrun.training.forward import MODEL_ERRORS, Paths, must_end_run
+from ftrun.forward.batches import Tokens
+from ftrun.forward.scorer import MODEL_ERRORS, Paths, must_end_run
+from ftrun.model.rounding import rounding_noise, stock_losses
 from ftrun.training.passes import Passes
 
 if TYPE_CHECKING:

@@ -15,14 +15,14 @@ import torch
 
 from ftrun import console, records
 from ftrun.checkpoints import store
-from ftrun.checkpoints.saver import Saver
 from ftrun.errors import FtrunError
-from ftrun.launching.job import Job
-from ftrun.training.compiling import compiler_errors_explained
+from ftrun.forward.compiling import compiler_errors_explained
+from ftrun.forward.selection import choose_paths
+from ftrun.job.job import Job
 from ftrun.training.passes import Passes, Share
-from ftrun.training.probe import choose_paths
 from ftrun.training.progress import Progress
 from ftrun.training.replies import sample_replies
+from ftrun.training.saver import Saver
 from ftrun.training.trainer import StepTrainer
 
 # Until a save has been timed: bytes a second that a node is taken to write, and seconds to exit afterwards.

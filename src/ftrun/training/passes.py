@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ftrun.launching.rank import Rank
-from ftrun.training.batches import FILLER, MicroBatch, Tokens, collate
-from ftrun.training.engines import Engine
-from ftrun.training.forward import Scorer
-from ftrun.training.steps import deal, heaviest_micro_batch
+from ftrun.engines.replicated import Engine
+from ftrun.forward.batches import FILLER, MicroBatch, Tokens, collate
+from ftrun.forward.scorer import Scorer
+from ftrun.planning.schedule import deal, heaviest_micro_batch
+from ftrun.ranks.rank import Rank
 
 if TYPE_CHECKING:
     from ftrun.data import Examples

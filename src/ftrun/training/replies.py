@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from ftrun.data.schemas import IGNORED
-from ftrun.training.forward import Paths
+from ftrun.forward.scorer import Paths
 from ftrun.training.passes import Passes
 
 if TYPE_CHECKING:

@@ -10,27 +10,29 @@ from typing import Any
 import torch
 
 from ftrun import console, records
-from ftrun.checkpoints.saver import Saver, require_shared_location
+from ftrun.engines.choosing import make_engine
 from ftrun.errors import Stopped, UserError
 from ftrun.export import TrainedModel
-from ftrun.launching.job import Job
-from ftrun.launching.rank import Rank
-from ftrun.layers import language_model, linear_layers
+from ftrun.forward.compiling import compile_layers
+from ftrun.forward.scorer import Scorer
+from ftrun.job.job import Job
+from ftrun.model import adapters
+from ftrun.model.layers import language_model, linear_layers
+from ftrun.model.loading import Placement
+from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
 from ftrun.planning import plan_as_dict
+from ftrun.ranks.group import Group
+from ftrun.ranks.rank import Rank
+from ftrun.report import closing
+from ftrun.report.trackers import tracking
 from ftrun.settings import Settings
-from ftrun.training import adapters
-from ftrun.training.arguments import check_trainer_block, forget_engine, make_arguments
-from ftrun.training.compiling import compile_layers
-from ftrun.training.engines import make_engine
+from ftrun.settings.trainer_block import check_trainer_block
+from ftrun.training.arguments import forget_engine, make_arguments
 from ftrun.training.export_probe import measure_probe
-from ftrun.training.forward import Scorer
-from ftrun.training.group import Group
 from ftrun.training.loop import TrainingLoop, peak_memory
-from ftrun.training.model import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
 from ftrun.training.passes import Passes
-from ftrun.training.placement import Placement
 from ftrun.training.replies import sample_replies
-from ftrun.training.trackers import tracking
+from ftrun.training.saver import Saver, require_shared_location
 from ftrun.training.trainer import StepTrainer
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -103,7 +105,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     measured: dict[str, Any] = {"step": progress.step, "peak_bytes": group.gather(peak_memory(group.device))}
     if loop.stop_reason:
         if group.is_first:
-            records.close_record(settings.local_output, "stopped", **measured)
+            closing.close_record(settings.local_output, "stopped", **measured)
         saved = f"A checkpoint is in {settings.checkpoint_location}" if loop.saved_step else "Nothing was lost"
         raise Stopped(
             f"Stopped by {loop.stop_reason} after step {progress.step} of {job.schedule.total_steps}. "

@@ -13,8 +13,8 @@ from pathlib import Path
 
 
 def pretend(arguments):
-    from ftrun.cli.parsing import settings_from
-    from ftrun.launching.cluster import with_cluster
+    from ftrun.ranks.cluster import with_cluster
+    from ftrun.settings.flags import settings_from
 
     node, start = int(os.environ["SLURM_NODEID"]), int(os.environ.get("SLURM_RESTART_COUNT", 0))
     part, signals = json.loads(os.environ["TEST_NODES"])[node], []
@@ -36,7 +36,7 @@ def pretend(arguments):
     return part.get("code", 0)
 
 
-if "ftrun.launching.slurm_step" in sys.orig_argv:
+if "ftrun.cli.slurm_task" in sys.orig_argv:
     import ftrun.cli.train
 
     ftrun.cli.train.run = pretend

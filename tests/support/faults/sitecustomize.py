@@ -16,13 +16,13 @@ from pathlib import Path
 
 # place: the module, the class, the method, and the step that a call belongs to
 PLACES = {
-    "planning": ("ftrun.launching.job", None, "assemble", lambda *_: None),
+    "planning": ("ftrun.job.job", None, "assemble", lambda *_: None),
     "step": ("ftrun.training.loop", "TrainingLoop", "take", lambda loop, *_: loop.progress.step + 1),
-    "save": ("ftrun.checkpoints.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
-    "upload": ("ftrun.checkpoints.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
+    "save": ("ftrun.training.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
+    "upload": ("ftrun.training.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
     "trial": ("ftrun.training.passes", "Passes", "try_heaviest", lambda *_: None),
-    "restore": ("ftrun.checkpoints.saver", "Saver", "restore", lambda *_: None),
-    "export": ("ftrun.finishing", None, "export_and_publish", lambda *_: None),
+    "restore": ("ftrun.training.saver", "Saver", "restore", lambda *_: None),
+    "export": ("ftrun.job.finishing", None, "export_and_publish", lambda *_: None),
 }
 
 

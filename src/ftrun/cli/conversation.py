@@ -1,0 +1,92 @@
+"""A conversation with an output of any save mode, or with a plain model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, TextStreamer
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.export.architecture import skeleton_of
+from ftrun.export.loading import load_model
+from ftrun.export.merge_alone import named_base
+from ftrun.export.metadata import as_list, read_object
+from ftrun.model import hub_kernels
+from ftrun.model.files import fetch, load_part, model_folder
+from ftrun.publishing.manifest import JOURNAL
+from ftrun.settings import Settings, is_s3
+from ftrun.settings.checks import could_be_hub_id
+
+
+class Conversation:
+    def __init__(self, location: str, settings: Settings, *, base: str | None = None) -> None:
+        """`base` replaces the base that an adapter names."""
+        folder = fetch(location, settings.cache_folder)
+        if (folder / JOURNAL).exists():
+            raise UserError(f"{location} is not whole: an export or upload was cut short. Run that command again.")
+        adapter = _unmerged_adapter(folder)
+        if adapter == folder:
+            base = base or named_base(folder)
+            if not (is_s3(base) or could_be_hub_id(base) or Path(base).exists()):
+                raise UserError(f"the adapter's base, {base}, does not exist. Say where it is with --model-dir.")
+        elif base:
+            raise UserError(f"--model-dir is for an adapter alone, and {location} holds a whole model.")
+        settings = settings.model_copy(update={"model_dir": base or location})
+        weights = model_folder(settings)
+        has_tokenizer = (folder / "tokenizer_config.json").is_file()
+        self.tokenizer = load_part(AutoTokenizer, folder if has_tokenizer else weights, settings, "tokenizer")
+        # Most CPUs emulate 16-bit arithmetic, very slowly.
+        device, dtype = ("auto", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+        if settings.hub_kernels:
+            hub_kernels.require(skeleton_of(weights, settings), "cpu" if device == "cpu" else "cuda")
+        self.model = load_model(weights, adapter, settings, device=device, dtype=dtype)
+        self.messages: list[dict[str, str]] = []
+        if not self.tokenizer.chat_template:
+            console.say(f"{location} has no chat template, so it continues each text as it is.")
+
+    def reply(self, text: str, *, system: str | None, max_new_tokens: int, temperature: float) -> None:
+        """Print the reply as it comes, and remember it."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        ids = self._encode([{"role": "system", "content": system}, *messages] if system else messages)
+        room = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+        if not 0 < len(ids) < room:
+            raise UserError(f"the prompt has {len(ids)} tokens; this model takes from 1 to {room - 1}.")
+        stops = as_list(self.model.generation_config.eos_token_id) or as_list(self.tokenizer.eos_token_id)
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        prompt = torch.tensor([ids], device=self.model.device)
+        new = self.model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(max_new_tokens, room - len(ids)),
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            num_beams=1,
+            streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **sampling,
+        )[0, len(ids) :].tolist()
+        if new[-1] not in stops:
+            console.warn(f"the reply was cut off after {len(new)} tokens; the model had not stopped.")
+        answer = self.tokenizer.decode(new, skip_special_tokens=True)
+        self.messages = [*messages, {"role": "assistant", "content": answer}]
+
+    def _encode(self, messages: list[dict[str, Any]]) -> list[int]:
+        if not self.tokenizer.chat_template:
+            return self.tokenizer.encode(messages[-1]["content"])
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        except TemplateError as problem:
+            raise UserError(f"the model's chat template refuses this conversation: {problem}") from None
+
+
+def _unmerged_adapter(folder: Path) -> Path | None:
+    """A merged output keeps its adapter too, and must not get it a second time."""
+    if (folder / "adapter_config.json").is_file():
+        return folder
+    if not (folder / "adapter/adapter_config.json").is_file():
+        return None
+    results = folder / "train_results.json"
+    if not results.is_file():
+        raise UserError(f"{results} is missing, so it is not known whether adapter/ is merged into this model.")
+    return folder / "adapter" if read_object(results).get("save_mode") == "adapter_and_base" else None

@@ -1,0 +1,1 @@
+"""Conversations to text, with the parts that are learned marked."""

@@ -1,0 +1,189 @@
+"""Chooses the format from the settings and the model, and sets the tokenizer up for it."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ftrun.data.chat import templates
+from ftrun.data.chat.messages import Message
+from ftrun.data.chat.turns import OTHER_TEMPLATE, Render, Tools, Turns, stand_ins
+from ftrun.data.readers.rows import BadRow
+from ftrun.data.readers.text_files import read_text
+from ftrun.errors import UserError
+from ftrun.model.format import TrainedFormat
+from ftrun.settings import Settings
+
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+
+
+def context_length(config: Any) -> int | None:
+    config = config.get_text_config()
+    lengths = (getattr(config, key, None) for key in CONTEXT_KEYS)
+    length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") == "yarn":
+        length = max(length, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)))
+    return length
+
+
+def renderer(template: str, variables: Mapping[str, Any]) -> Render:
+    from jinja2 import TemplateError, TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = templates.with_fixed_date(template)
+
+    def render(messages: list[Message], tools: Tools, cue: bool) -> str:
+        try:
+            texts, _ = render_jinja_template(
+                [messages], tools=tools or None, chat_template=template, add_generation_prompt=cue, **variables
+            )
+        except TemplateSyntaxError as problem:
+            raise UserError(f"The chat template is not valid Jinja: line {problem.lineno}: {problem}") from None
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as problem:
+            reason = " ".join(str(problem).split()).rstrip(".")
+            raise BadRow(f"the chat template refuses the conversation: {reason}.\n{OTHER_TEMPLATE}") from None
+        return texts[0]
+
+    return render
+
+
+def add_tokens(tokenizer: Any, settings: Settings, config_eos: int | list[int] | None) -> None:
+    """Give the base's tokenizer the run's vocabulary: the settings' tokens, and the config's EOS if it has none."""
+    if tokenizer.eos_token is None and config_eos not in (None, []):
+        first = config_eos[0] if isinstance(config_eos, list) else config_eos
+        tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(first)})
+    if tokenizer.eos_token is None:
+        raise UserError(
+            f"MODEL_DIR: {settings.model_dir} has no EOS token, so the model could not learn to stop.\n"
+            "Set eos_token in its tokenizer_config.json."
+        )
+    known = tokenizer.get_added_vocab()
+    if new := [token for token in settings.add_tokens if token not in known]:
+        tokenizer.add_tokens(new, special_tokens=True)
+    if settings.pad_token and settings.pad_token != tokenizer.pad_token:
+        tokenizer.add_special_tokens({"pad_token": settings.pad_token})
+
+
+class Format:
+    """Adds the settings' tokens to `tokenizer`. The template is examined only when a row needs it."""
+
+    def __init__(self, settings: Settings, tokenizer: Any, config_eos: int | list[int] | None = None) -> None:
+        self.settings, self.tokenizer = settings, tokenizer
+        self.base_template = tokenizer.chat_template or None
+        size, before = len(tokenizer), (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
+        add_tokens(tokenizer, settings, config_eos)
+        self.added_ids = list(range(size, len(tokenizer)))
+        self.tokenizer_changed = before != (tokenizer.special_tokens_map, repr(tokenizer.added_tokens_decoder))
+        added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+        added |= dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        self.special_ids = {text: index for text, index in added.items() if text.strip()}
+        self.special = any_of(list(self.special_ids))
+        # Tokens such as <think> belong in messages, and so do those that the user added.
+        reserved = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.reserved = any_of([text for text in reserved if text.strip() and text not in settings.add_tokens])
+        first = tokenizer("a", add_special_tokens=True)["input_ids"]
+        self.bos = tokenizer.bos_token if len(first) > 1 and first[0] == tokenizer.bos_token_id else ""
+        self.system = read_text(settings.system_prompt_file) if settings.system_prompt_file else settings.system_prompt
+        self.name, self.template = self._choose()
+
+    def _choose(self) -> tuple[str, str]:
+        settings, bos = self.settings, bool(self.bos)
+        if settings.task == "completion":
+            return "no template", templates.bare(bos=bos)
+        if settings.chat_template:
+            return "the given chat template", read_text(settings.chat_template)
+        if (path := settings.prompt_template) and path.lower() == "alpaca":
+            return "the Alpaca prompt", templates.alpaca(bos=bos)
+        if path:
+            return "the given prompt template", self._from_prompt(read_text(path), path)
+        if isinstance(self.base_template, dict):
+            return "the model's chat template", templates.as_one(self.base_template)
+        if self.base_template:
+            return "the model's chat template", self.base_template
+        if settings.task == "chat":
+            return "<|role|> turns", templates.chat(bos=bos)
+        return "### Instruction / ### Response", self._from_prompt(templates.INSTRUCT, "")
+
+    def _from_prompt(self, prompt: str, name: str) -> str:
+        return templates.from_prompt(prompt, name, bos=self.bos, special_tokens=tuple(self.special_ids))
+
+    @property
+    def is_fallback(self) -> bool:
+        settings = self.settings
+        return not (
+            self.base_template or settings.chat_template or settings.prompt_template or settings.task == "completion"
+        )
+
+    @property
+    def before_context(self) -> str:
+        return templates.ALPACA_INPUT if (self.settings.prompt_template or "").lower() == "alpaca" else "\n\n"
+
+    def _turns_of(self, template: str) -> Turns:
+        render = renderer(template, self.tokenizer.special_tokens_map)
+        try:
+            return Turns(render, self.special, self.tokenizer.eos_token)
+        except BadRow as problem:
+            what = str(problem).splitlines()[0]
+            raise UserError(f"{self.name} cannot be used: {what}\nGive another with --chat-template.") from None
+
+    @cached_property
+    def refuses_system(self) -> bool:
+        render = renderer(self.template, self.tokenizer.special_tokens_map)
+        try:
+            return "zQ0Qz" not in render(stand_ins("system", "user", "assistant"), [], False)
+        except BadRow:
+            return True
+
+    @cached_property
+    def lacks_stop(self) -> bool:
+        return self._turns_of(self.template).stop is None
+
+    def _adapted(self, *, system_rows: bool, tools_as_text: bool) -> str:
+        """A step changes only the rows that need it, so the export can go without those that no row needed."""
+        cannot_send = self.refuses_system or self.settings.system_prompt_mode == "prefix"
+        fold = cannot_send and (system_rows or bool(self.system))
+        return templates.adapted(
+            self.template, system=self.system, tools_as_text=tools_as_text, fold_system=fold, add_eos=self.lacks_stop
+        )
+
+    @cached_property
+    def turns(self) -> Turns:
+        return self._turns_of(self._adapted(system_rows=True, tools_as_text=False))
+
+    @cached_property
+    def tool_turns(self) -> Turns:
+        if self.turns.renders_calls:
+            return self.turns
+        return self._turns_of(self._adapted(system_rows=True, tools_as_text=True))
+
+    def writes_tools_as_text(self, counts: Mapping[str, int]) -> bool:
+        return bool(counts.get("tool_rows")) and not self.turns.renders_calls
+
+    def trained(self, counts: Mapping[str, int], emitted: list[int]) -> TrainedFormat:
+        """The format that the counted rows used, which also becomes the tokenizer's template."""
+        base = templates.as_one(self.base_template) if isinstance(self.base_template, dict) else self.base_template
+        template, stops = base, []
+        if counts.get("templated"):
+            template = self._adapted(
+                system_rows=bool(counts.get("system_rows")), tools_as_text=self.writes_tools_as_text(counts)
+            )
+            stops = self.turns.stops(with_calls=bool(counts.get("tool_rows")))
+        if counts.get("untemplated"):
+            stops.append(self.tokenizer.eos_token)
+        if template != base:
+            self.tokenizer.chat_template = template
+        stop_ids = [self.special_ids[stop] for stop in dict.fromkeys(stops)]
+        return TrainedFormat(
+            chat_template=template,
+            template_changed=template != base,
+            stop_token_ids=stop_ids,
+            added_token_ids=self.added_ids,
+            special_token_ids=sorted({*emitted, *stop_ids}),
+            tokenizer_changed=self.tokenizer_changed,
+            vocab_size=len(self.tokenizer),
+        )
+
+
+def any_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

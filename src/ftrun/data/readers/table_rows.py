@@ -1,0 +1,126 @@
+"""Rows of tables: CSV and its relatives, Parquet and Arrow. Cells stay as they were typed."""
+
+import csv
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, zip_longest
+from typing import IO, Any, NamedTuple
+
+from ftrun.data.readers.rows import MAX_ROW_SIZE, TOO_LARGE, BadFile, BadRow, Row, key_name
+from ftrun.data.readers.text_files import lines_of
+
+SEPARATORS = ",\t;|"
+HEADER_WITHIN_LINES = 30
+ARROW_BATCH_ROWS = 256
+
+
+class Header(NamedTuple):
+    known: int  # How many of its names are columns that a schema reads.
+    line: int
+    separator: str
+    cells: list[str]
+
+
+def find_header(pieces: Iterable[str], known: frozenset[str]) -> Header:
+    """The line and separator that give the most known columns; failing that, the most columns."""
+    candidates = []
+    for number, line in enumerate(islice(pieces, HEADER_WITHIN_LINES), 1):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+            names = {key_name(cell) for cell in cells} - {""}
+            rank = len(names & known), len(names) if not names & known else len(names) > 1, -number
+            candidates.append((rank, Header(rank[0], number, separator, cells)))
+    return max(candidates, key=lambda candidate: candidate[0], default=(0, Header(0, 1, ",", [])))[1]
+
+
+def read_separated(open_text: Callable[[], Iterator[str]], header: Header, notes: set[str]) -> Iterator[Row]:
+    names = [key_name(cell) for cell in header.cells]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise BadFile(f'two columns are named "{repeated[0]}".\nRename one', header.line)
+    lines = lines_of(open_text())
+    *above, first = [str(line) for line in islice(lines, header.line)] or [""]
+    if any(line.strip(SEPARATORS + " \n") for line in above):
+        notes.add(f"has its header on line {header.line}; the lines above were left out")
+    spaced = first.count(header.separator + " ") == first.count(header.separator) > 0
+    for number, cells in _records(lines, header, spaced):
+        if isinstance(cells, BadRow):
+            yield Row(number, cells)
+        elif "".join(cells[len(names) :]).strip():
+            problem = f"the row has {len(cells)} cells, but the header has {len(names)}."
+            yield Row(number, BadRow(f"{problem}\nPut quotes around a cell that holds {header.separator!r}"))
+        elif "".join(cells).strip() and cells not in (header.cells, ["```"]):
+            yield Row(number, {name: cell for name, cell in zip_longest(names, cells) if name})
+
+
+def _records(lines: Iterator[str | BadRow], header: Header, spaced: bool) -> Iterator[tuple[int, list[str] | BadRow]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    again: deque[str | BadRow] = deque()
+    taken: list[str | BadRow] = []
+
+    def feed() -> Iterator[str]:
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            taken.append(line)
+            if isinstance(line, BadRow):
+                raise line
+            yield line
+
+    number = header.line + 1
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=header.separator, strict=True, skipinitialspace=spaced):
+                yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
+        except (csv.Error, BadRow) as problem:
+            cells = str(taken[0]).removesuffix("\n").split("\t")
+            if isinstance(problem, BadRow) or "field limit" in str(problem):
+                yield number, BadRow(TOO_LARGE)
+            elif header.separator == "\t" and len(cells) == len(header.cells):
+                yield number, cells  # Many TSV files have no quoting, so a cell may begin with a quotation.
+            else:
+                yield number, BadRow('a quoted cell is not closed properly.\nWrite a quote inside a cell as ""')
+            # An open quote swallows the lines after it, which are rows of their own.
+            again.extendleft(reversed(taken[1:]))
+            number += 1
+            taken.clear()
+
+
+def read_arrow(stream: IO[bytes], magic: bytes) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    try:
+        if magic.startswith(b"PAR1"):
+            table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            batches = table.iter_batches(ARROW_BATCH_ROWS, use_threads=False)
+        elif magic.startswith(b"ARROW1"):
+            file = pa.ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(stream)
+        for batch in batches:
+            row_type = pa.struct(batch.schema)
+            for start in range(0, batch.num_rows, ARROW_BATCH_ROWS):
+                for value in batch.slice(start, ARROW_BATCH_ROWS).to_pylist(maps_as_pydicts="lossy"):
+                    number += 1
+                    yield Row(number, dict.fromkeys(value) | _as_written(value, row_type), unit=1)
+    except (pa.ArrowException, ValueError, OSError) as problem:
+        if isinstance(problem, OSError) and (problem.errno or type(problem) is not OSError):
+            raise  # The disk or the network failed. Arrow's own complaints are bare OSErrors.
+        reason = " ".join(str(problem).split())
+        raise BadFile(f"the file is damaged or cut short ({reason}).\nCopy or write it again") from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undo what Arrow does to JSON: each object gets every other object's keys as nulls, or becomes a string."""
+    if isinstance(value, str):
+        return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        item_kind = getattr(kind, "value_type", None)
+        return [_as_written(item, item_kind) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    return value

@@ -1,0 +1,1 @@
+"""What a start found and decided, and how it finishes."""

@@ -1,0 +1,75 @@
+"""A rank's way to its job: the plan that `ftrun train` sent, or under any other launcher its own."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ftrun.errors import UserError
+from ftrun.job.job import Job, open_job, planner_for
+from ftrun.job.lock import claimed
+from ftrun.job.preflight import announce, check_job, check_settings
+from ftrun.planning import Hardware, detect_hardware, plan_from_dict
+from ftrun.planning.launcher_profile import launched_profile
+from ftrun.planning.profiles import named_profile, with_own_profile
+from ftrun.ranks.rank import Rank
+from ftrun.settings import Settings
+
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def job_for(settings: Settings, rank: Rank, resources: ExitStack) -> Job:
+    first, profile = rank.index == 0, launched_profile(os.environ)
+    require_launched_as_asked(with_own_profile(settings), rank, profile)
+    if rank.control:
+        plan = plan_from_dict(rank.instructions["plan"])
+        job = open_job(settings, lambda _settings, _lengths: plan, sees_output=first)
+    else:
+        if settings.precision == "auto" and (mixed := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+            settings = settings.model_copy(update={"precision": mixed})
+        check_settings(settings)
+        if first:
+            resources.enter_context(claimed(settings))
+        launched = {"launched_ranks": rank.world_size, "launched_profile": profile, "launched_nodes": rank.nodes}
+        job = open_job(settings, planner_for(hardware_of(rank), **launched), sees_output=first)
+        if not job.start.exported:
+            check_job(job, sees_output=first)
+            announce(job)
+    if job.plan.engine == "none":
+        stand_alone(rank)
+    return job
+
+
+def hardware_of(rank: Rank) -> Hardware:
+    hardware = detect_hardware(rank.nodes)
+    own_task = "SLURM_STEP_ID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    if own_task and hardware.device == "cuda" and hardware.devices_per_node == 1:
+        # Under `srun --gpus-per-task=1` each rank sees only its own GPU.
+        return replace(hardware, devices_per_node=rank.world_size // rank.nodes)
+    return hardware
+
+
+def require_launched_as_asked(settings: Settings, rank: Rank, profile: str | None) -> None:
+    asked = named_profile(settings)
+    if (settings.num_processes or rank.world_size) != rank.world_size:
+        raise UserError(
+            f"{settings.num_processes} ranks were asked for, but the launcher started {rank.world_size}.\n"
+            "Give the launcher the same number, or let `ftrun train` start them."
+        )
+    if asked and profile and asked != profile and (asked, profile) != ("single", "ddp"):
+        raise UserError(f"--profile is {asked}, but the launcher's config is {profile}. Make them agree.")
+    if not rank.distributed and profile == "single" and "MASTER_ADDR" in os.environ and not settings.profile:
+        raise UserError(
+            "Accelerate was asked for several processes and started one, as it does for MULTI_CPU.\n"
+            "Use accelerate_configs/ddp.yaml, which also runs on CPUs, or pass --profile single."
+        )
+    if not rank.distributed and (settings.hsdp or asked not in (None, "single")):
+        raise UserError(
+            f"the {asked or 'fsdp'} profile needs a launcher. Use `ftrun train`, accelerate launch or torchrun."
+        )
+
+
+def stand_alone(rank: Rank) -> None:
+    """Or the Trainer would wrap a lone rank in DDP."""
+    rank.distributed = False
+    for name in RANK_VARIABLES:
+        os.environ.pop(name, None)

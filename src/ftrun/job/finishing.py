@@ -1,0 +1,83 @@
+"""Export and publish, on rank zero alone and after the process group is closed; and the closing lines."""
+
+import shlex
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ftrun import console, publishing, records
+from ftrun.errors import UserError
+from ftrun.report import closing
+from ftrun.settings import Settings, is_s3
+
+if TYPE_CHECKING:
+    from ftrun.export import TrainedModel
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. On nodes other than the first, only `output_dir` is known."""
+
+    output_dir: str
+    steps: int | None = None
+    first_loss: float | None = None
+    last_loss: float | None = None
+    held_out_before: float | None = None
+    held_out_after: float | None = None
+
+
+def export_and_publish(trained: "TrainedModel") -> Result:
+    from ftrun.export import export_model
+
+    def close_record(report: dict[str, Any]) -> None:
+        closing.close_record(output, "finished", export=report, exported_step=trained.step)
+
+    output = trained.settings.local_output
+    export_model(trained, output, close_record)
+    publishing.deliver(trained.settings)
+    return result_of(trained.settings)
+
+
+def deliver_only(settings: Settings, exported: str) -> Result:
+    """For a run whose model is already made: send it wherever it has not arrived."""
+    if exported == settings.output_dir and not settings.hub_repo:
+        console.say(f"Nothing to do: this run has finished, and its model in {exported} is whole.")
+    elif is_s3(exported) and not publishing.read_manifest(str(settings.local_output)):
+        raise UserError(
+            f"this run has finished, and its model in {exported} is whole, but there is no local copy to push.\n"
+            f"If it is not on the Hub yet, download it and run: ftrun publish FOLDER hf://{settings.hub_repo}"
+        )
+    else:
+        console.say("Training and export have finished, so only the upload is left.")
+        publishing.deliver(settings)
+    return result_of(settings, exported)
+
+
+def result_of(settings: Settings, location: str | None = None) -> Result:
+    output = location or settings.local_output
+    steps, evaluations = records.read_lines(output, records.METRICS), records.read_lines(output, records.EVALUATIONS)
+    exported_step = (records.read_record(output) or {}).get("exported_step")
+    held_out = {line["step"]: line["loss"] for line in evaluations}
+    losses = [line["loss"] for line in steps] or [None]
+    return Result(settings.output_dir, len(steps), losses[0], losses[-1], held_out.get(0), held_out.get(exported_step))
+
+
+def closing_lines(settings: Settings, result: Result) -> str:
+    if not result.steps:
+        return f"This node has finished. Node 0 exports the model to {result.output_dir}."
+    local = shlex.quote(str(settings.local_output))
+    change = f"{result.steps} steps, training loss {result.first_loss:.4f} -> {result.last_loss:.4f}"
+    if result.held_out_before is not None and result.held_out_after is not None:
+        change += f", held-out loss {result.held_out_before:.4f} -> {result.held_out_after:.4f}"
+    base = shlex.quote(settings.base_model_id or settings.model_dir)
+    serve = {
+        "merged": local,
+        "adapter": f"{base} --enable-lora --lora-modules tuned={local}",
+        "adapter_and_base": f"{local} --enable-lora --lora-modules tuned={local}/adapter",
+    }
+    return (
+        f"Model:   {result.output_dir}\n"
+        f"Change:  {change}\n"
+        f"Report:  {result.output_dir}/run/report.html\n"
+        f"Try it:  ftrun chat {local}\n"
+        f"Serve:   vllm serve {serve[settings.save_mode]}"
+    )

@@ -1,0 +1,117 @@
+"""Settings -> plan -> tokens: everything that is known about a run before any rank starts."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ftrun.checkpoints import resume
+from ftrun.checkpoints.identity import identify
+from ftrun.checkpoints.resume import Start
+from ftrun.errors import UserError
+from ftrun.planning import Hardware, Plan, cheaper, make_plan, plan_as_dict
+from ftrun.planning.schedule import Schedule, examples_to_stream, make_schedule
+from ftrun.report import closing
+from ftrun.settings import Settings
+from ftrun.storage import locations
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ftrun.data import Prepared
+
+Planner = Callable[[Settings, "np.ndarray | None"], Plan]
+MEMORY_CHOICES = ("micro_batch_tokens", "recompute_layers", "keep_gathered")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: Settings
+    plan: Plan
+    data: "Prepared"
+    schedule: Schedule
+    start: Start
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identify(self.settings, self.data, self.schedule)
+
+    def record_failure(self, message: str) -> None:
+        known = {"settings": self.settings.model_dump(mode="json"), "plan": plan_as_dict(self.plan)}
+        known |= {"data": self.data.stats}
+        with suppress(OSError):  # the failure itself may be a full disk, and is the one to tell of
+            closing.record_failure(self.settings.local_output, message, known)
+
+
+def planner_for(hardware: Hardware, **launched: Any) -> Planner:
+    def plan(settings: Settings, lengths: "np.ndarray | None") -> Plan:
+        return after_out_of_memory(settings, make_plan(settings, hardware, lengths, **launched))
+
+    return plan
+
+
+def open_job(settings: Settings, planner: Planner, *, sees_output: bool) -> Job:
+    """Plan the run, and settle how it stands to what earlier starts left. Only node 0 sees the output."""
+    job = assemble(settings, planner, resume.find_checkpoints(settings))
+    for newest in job.start.checkpoints[:1]:
+        if found := resume.objections(newest.record, job.identity, settings, job.data, job.schedule):
+            if not settings.overwrite or settings.resume_from:
+                raise resume.refusal(newest.location, found)
+            afresh = Start(discard=True, notes=[f"--overwrite: starting afresh, as {found[0]}."])
+            job = assemble(settings.model_copy(update={"rebuild_cache": False}), planner, afresh)
+    if sees_output:
+        job = replace(job, start=resume.with_output(job.start, job.identity, settings, job.data, job.schedule))
+    return job
+
+
+def assemble(settings: Settings, planner: Planner, start: Start) -> Job:
+    from ftrun.data import prepare
+
+    stored = start.checkpoints[0].record if start.checkpoints else None
+    fixed = settings
+    if stored and not settings.global_batch_size:
+        fixed = settings.model_copy(update={"global_batch_size": stored["identity"]["global_batch_size"]})
+    needed = None
+    if settings.streaming and settings.max_steps:
+        needed = examples_to_stream(settings.max_steps, size := planner(fixed, None).global_batch_size)
+        fixed = fixed.model_copy(update={"global_batch_size": size})
+    data = prepare(settings, needed=needed)
+    if not data.eval and (settings.export_best or settings.early_stopping or settings.eval_steps):
+        raise UserError("evaluation needs held-out data. Give --eval-dataset or --eval-fraction.")
+    plan = planner(fixed, data.train.lengths)
+    schedule = make_schedule(settings, len(data.train), plan.global_batch_size)
+    if stored:
+        schedule = replace(schedule, warmup_steps=stored["warmup_steps"])
+    return Job(settings=settings, plan=plan, data=data, schedule=schedule, start=start)
+
+
+def out_of_memory_file(settings: Settings) -> str:
+    return f"{settings.local_output}/run/logs/out_of_memory.json"
+
+
+def layout_of(plan: Plan) -> list[object]:
+    return [plan.profile, plan.world_size, plan.device, plan.precision, plan.total_params, plan.longest_example]
+
+
+def remember_out_of_memory(settings: Settings, plan: Plan) -> Plan | None:
+    """The next plan to try, which later starts on the same layout will take too."""
+    if smaller := cheaper(plan, settings, plan.longest_example):
+        content = {"layout": layout_of(plan)} | {name: getattr(smaller, name) for name in MEMORY_CHOICES}
+        locations.write(out_of_memory_file(settings), json.dumps(content).encode())
+    return smaller
+
+
+def after_out_of_memory(settings: Settings, plan: Plan) -> Plan:
+    learned = json.loads(locations.read(out_of_memory_file(settings)) or b"{}")
+    if learned.get("layout") != layout_of(plan):
+        return plan
+    note = "An earlier start ran out of memory, so this one uses the smaller settings that it recorded."
+    while (
+        plan.micro_batch_tokens > learned["micro_batch_tokens"]
+        or plan.recompute_layers < learned["recompute_layers"]
+        or plan.keep_gathered > learned["keep_gathered"]
+    ) and (smaller := cheaper(plan, settings, plan.longest_example)):
+        plan = replace(smaller, notes=list(dict.fromkeys([*plan.notes, note])))
+    return plan

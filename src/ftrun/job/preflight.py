@@ -1,0 +1,55 @@
+"""What can fail is tried before any rank loads the model. `ftrun train` does it, or else the worker."""
+
+from ftrun import console, publishing
+from ftrun.console import counted
+from ftrun.job.job import Job
+from ftrun.planning import require_fit
+from ftrun.settings import Settings
+from ftrun.settings.checks import check_inputs, require_extra, warn_of_ignored
+
+
+def check_settings(settings: Settings) -> None:
+    check_inputs(settings)
+    for tracker in settings.trackers:
+        require_extra(tracker, f"--trackers {tracker}")
+    if settings.profile in ("zero3", "zero3_offload"):
+        require_extra("deepspeed", f"the {settings.profile} profile")
+    warn_of_ignored(settings)
+    if settings.trainer:
+        from ftrun.settings.trainer_block import check_trainer_block
+
+        check_trainer_block(settings.trainer)
+
+
+def check_job(job: Job, *, sees_output: bool) -> None:
+    settings = job.settings
+    if job.plan.engine == "deepspeed":
+        require_extra("deepspeed", f"the {job.plan.profile} profile")
+    require_fit(job.plan, settings)
+    if sees_output:
+        from ftrun.export import preflight
+
+        publishing.check_destination(settings, ours=job.start.ours)
+        preflight(settings, job.data.tokenizer, job.data.format)
+
+
+def announce(job: Job) -> None:
+    from ftrun.data import describe
+
+    settings, plan, schedule = job.settings, job.plan, job.schedule
+    describe(job.data)
+    origin = f"BATCH_SIZE {settings.batch_size} x GRAD_ACCUM {settings.grad_accum} x {counted(plan.world_size, 'rank')}"
+    if settings.global_batch_size:
+        origin = "--global-batch-size"
+    elif job.start.checkpoints:
+        origin = "fixed by the checkpoint"
+    console.say(
+        f"{plan.profile} on {counted(plan.world_size, f'{plan.device} rank')}, in {plan.precision}: {plan.reason}.\n"
+        f"Global batch {plan.global_batch_size} ({origin}), {counted(schedule.total_steps, 'step')}, "
+        f"micro-batches of up to {plan.micro_batch_tokens} tokens, "
+        f"{counted(plan.recompute_layers, 'layer')} recomputed."
+    )
+    for note in (*plan.notes, *job.start.notes):
+        console.say(note)
+    if not schedule.learning_rate(min(2, schedule.total_steps)):
+        console.warn("every step has a learning rate of zero (a warm-up starts there), so nothing will be learned.")

@@ -1,0 +1,1 @@
+"""Submitting to Slurm, and running in its jobs."""

@@ -1,0 +1,86 @@
+"""A batch job: train on every node, and go back into the queue until the model is published."""
+
+import signal
+import time
+from collections.abc import Mapping
+
+from ftrun import console, records
+from ftrun.errors import FtrunError
+from ftrun.launching.slurm import commands
+from ftrun.launching.slurm.step import STOPPED, Step
+from ftrun.ranks import cluster
+from ftrun.ranks.rank import stop_signals
+from ftrun.settings import Settings
+
+CONTROLLER_TRIES, SECONDS_BETWEEN_TRIES = 5, 3.0
+
+
+class BatchJob:
+    def __init__(self, environ: Mapping[str, str], max_requeues: int) -> None:
+        self.environ, self.max_requeues = environ, max_requeues
+        self.id, self.restarts = environ["SLURM_JOB_ID"], cluster.number(environ, "SLURM_RESTART_COUNT")
+        self.settled = False
+
+    def run(self, settings: Settings) -> int:
+        nodes = self.environ.get("SLURM_JOB_NODELIST")
+        console.say(f"Job {self.id}, start {self.restarts + 1}, on {nodes}. Each node's lines begin with its number.")
+        step = Step(self.for_this_start(settings), self.environ)
+        # These stay after the step, as Slurm answers a requeue with SIGTERM.
+        for number in stop_signals():
+            signal.signal(number, step.note_signal)
+        code = step.run(on_sigterm=self.settle_if_ending)
+        if code == STOPPED:
+            self.settle(self.state())
+        elif not code:
+            console.say("Finished.")
+        elif not self.settled:
+            console.say(f"Job {self.id} failed with exit code {code}, and is not requeued.")
+        return code
+
+    def for_this_start(self, settings: Settings) -> Settings:
+        """What was asked for once is done once: above all, the job must not overwrite its own work."""
+        if not self.restarts:
+            return settings
+        record = records.read_record(settings.output_dir) if settings.overwrite else None
+        own_output = any(start.get("slurm_job") == self.id for start in (record or {}).get("starts", []))
+        return settings.model_copy(update={"rebuild_cache": False, "overwrite": settings.overwrite and not own_output})
+
+    def settle_if_ending(self) -> None:
+        """Slurm kills this process soon after it ends a job, perhaps before the nodes have saved."""
+        try:
+            state = commands.job_state(self.environ)
+            if not state.running:
+                self.settle(state)
+        except FtrunError as problem:
+            console.warn(str(problem))
+
+    def settle(self, state: commands.JobState) -> None:
+        """Requeue a job that stopped, or say why not."""
+        if self.settled:
+            return
+        again = "Submit it again to go on from its last checkpoint."
+        if state.restarts > self.restarts:
+            console.say(f"Slurm has requeued job {self.id}. It will go on from its last checkpoint.")
+        elif not (state.running or state.timed_out or state.pre_empted):
+            console.say(f"Job {self.id} was cancelled, and is not requeued. {again}")
+        elif self.restarts >= self.max_requeues:
+            console.say(f"Job {self.id} is not requeued: it has reached --max-requeues {self.max_requeues}. {again}")
+        else:
+            why = "stopped" if state.running else "was pre-empted" if state.pre_empted else "reached its time limit"
+            console.say(f"Job {self.id} {why} before the end. Requeue {self.restarts + 1} of {self.max_requeues}.")
+            # A plain requeue would also revive a job that was cancelled a moment ago.
+            only_if_running = ["Incomplete"] if state.running else []
+            try:
+                commands.call(["scontrol", "requeue", *only_if_running, self.id], self.environ)
+            except FtrunError as problem:
+                console.error(f"job {self.id} could not be requeued. {problem}\n{again}")
+        self.settled = True
+
+    def state(self) -> commands.JobState:
+        for _ in range(CONTROLLER_TRIES - 1):
+            try:
+                return commands.job_state(self.environ)
+            except FtrunError as problem:
+                console.warn(f"{problem}\nTrying again.")
+                time.sleep(SECONDS_BETWEEN_TRIES)
+        return commands.job_state(self.environ)

@@ -1,0 +1,85 @@
+"""What `ftrun submit` takes besides the settings of `ftrun train`."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ftrun.launching.slurm.commands import seconds_in
+from ftrun.settings import types as t
+from ftrun.settings.definition import Group, Settings, setting
+
+MAX_REQUEUES = 50
+CPUS_FOR_A_GPU = 4
+LONGEST_WARNING = 65535  # sbatch takes no more
+
+
+def parse_time_limit(value: Any) -> int:
+    if (seconds := seconds_in(str(value).strip())) is not None:
+        return seconds
+    if not re.search(r"[a-z]", str(value), re.IGNORECASE):
+        raise ValueError("is not a time limit. Use minutes, HH:MM:SS, D-HH:MM:SS or a form such as 3h30m")
+    return math.ceil(t.parse_duration(value))
+
+
+def parse_memory(value: Any) -> str:
+    if not (match := re.fullmatch(r"(\d+) ?(?:([KMGT])I?B?)?", str(value).strip().upper())):
+        raise ValueError("is not an amount of memory. Use a form such as 500G, or 0 for all of a node's")
+    return match[1] + (match[2] or "")
+
+
+def parse_option(value: Any) -> str:
+    """To NAME or NAME=VALUE."""
+    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:[= ]\s*(.+))?", str(value).strip(), re.DOTALL)):
+        raise ValueError("is not a long option of sbatch's. Use a form such as exclusive or constraint=h100")
+    return f"{match[1]}={match[2]}" if match[2] else match[1]
+
+
+def matching(pattern: str, complaint: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(complaint)
+        return text
+
+    return check
+
+
+PlainName = Annotated[t.Name, AfterValidator(matching(r"[\w.,:@+/-]+", "may hold only letters, digits and _.,:@+/-"))]
+TimeLimit = Annotated[int, Field(gt=0), BeforeValidator(parse_time_limit)]
+Options = Annotated[tuple[str, ...], t.each(parse_option), BeforeValidator(t.parse_several)]
+
+
+# fmt: off
+class SlurmSettings(Group):
+    """Slurm"""
+
+    gpus_per_node: t.Whole | None = setting(
+        None, "GPUs on each node, with a rank for each; 0 trains on CPUs.", shown="from hardware, or 1")
+    gpu_type: PlainName | None = setting(None, "The cluster's name for the GPU, such as h100.", shown="any")
+    hardware: t.Name | None = setting(
+        None, "The nodes, such as 2x8xH100-80GB. A run that would not fit them is refused before it queues.")
+    cpus_per_node: t.Count | None = setting(None, "CPUs on each node.", shown=f"{CPUS_FOR_A_GPU} for each GPU")
+    memory: Annotated[str, BeforeValidator(parse_memory)] | None = setting(
+        None, "RAM on each node, such as 500G; 0 is all of it.", shown="the cluster's")
+    time: TimeLimit | None = setting(
+        None, "Time limit of each start: minutes, HH:MM:SS, D-HH:MM:SS or 3h30m.", shown="the partition's")
+    partition: PlainName | None = setting(None, "The partition.", shown="the cluster's")
+    account: PlainName | None = setting(None, "The account to charge.", shown="yours")
+    qos: PlainName | None = setting(None, "The quality of service.", shown="yours")
+    job_name: t.Name = setting("ftrun", "The job's name in the queue.")
+    job_dir: t.Location = setting(".", "A shared folder for the job's log, script and frozen settings.")
+    setup: t.Texts = setting((), "A line of shell to run first, such as 'module load cuda'. May be repeated.")
+    sbatch_option: Options = setting((), "A further option, such as exclusive or constraint=h100. May be repeated.")
+    warning_time: Annotated[t.Seconds, Field(le=LONGEST_WARNING)] | None = setting(
+        None, "Save and requeue this long before the time limit.", shown="by the checkpoint's size and a step's length")
+    max_requeues: t.Whole = setting(MAX_REQUEUES, "Give up after this many restarts.")
+# fmt: on
+
+
+class Submission(SlurmSettings, Settings):
+    """Both kinds of setting, so that one YAML file can hold them."""
+
+    def for_training(self) -> Settings:
+        return Settings(**self.model_dump(include=set(Settings.model_fields), exclude_unset=True))

@@ -1,0 +1,125 @@
+"""`ftrun submit` on the login node: check, plan, freeze the settings, and hand the script to sbatch."""
+
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from ftrun import console
+from ftrun.errors import FtrunError, UserError
+from ftrun.job.job import open_job, planner_for
+from ftrun.job.preflight import announce, check_job, check_settings
+from ftrun.launching.slurm import sbatch
+from ftrun.launching.slurm.commands import as_time, call
+from ftrun.launching.slurm.settings import Submission
+from ftrun.planning import Hardware, parse_hardware
+from ftrun.planning.profiles import named_profile, with_own_profile
+from ftrun.settings import Settings, is_s3
+from ftrun.settings.sources import as_flags, load, without_settings
+
+UNKNOWN_GPU, UNKNOWN_CPU = "GPU-80GB", "CPU-256GB"
+TEXT_FILES = ("system_prompt_file", "chat_template", "prompt_template")
+
+
+@dataclass(frozen=True)
+class Request:
+    submission: Submission
+    settings: Settings
+    options: list[str]
+
+    def script(self, arguments: list[str], environ: Mapping[str, str]) -> str:
+        script = sbatch.script_for(self.submission, self.options, Path.cwd(), sys.executable, arguments)
+        sbatch.require_no_secret(self.submission, [script, *as_flags(self.settings)], environ)
+        return script
+
+
+def checked(submission: Submission, *, may_write: bool) -> Request:
+    """Find what the job would find wrong before step 1. Trying the destination writes to it."""
+    job_dir = Path(submission.job_dir)
+    settings, hardware = placed(submission)
+    if is_s3(submission.job_dir) or job_dir.resolve().is_relative_to(settings.local_output.resolve()):
+        raise UserError(f"--job-dir: {submission.job_dir} must be a folder outside OUTPUT_DIR, which is published.")
+    gpus = hardware.devices_per_node if hardware.device == "cuda" else 0
+    sbatch.options_for(submission, hardware.nodes, gpus, 0, job_dir)  # its mistakes need not wait for the tokens
+    check_settings(settings)
+    job = open_job(settings, planner_for(hardware), sees_output=True)
+    if not submission.hardware:
+        console.say(
+            f"Planned for a {hardware.name} with {console.size(hardware.device_bytes)}; the job plans again for what "
+            "it gets. With --hardware, such as 2x8xH100-80GB, a run that would not fit is refused here."
+        )
+        if not job.plan.fits:
+            console.warn("the run would not fit that.")
+            job = replace(job, plan=replace(job.plan, fits=True))
+    check_job(job, sees_output=may_write)
+    announce(job)
+    warning = sbatch.warning_seconds(submission, job.plan)
+    console.say(f"The job will save and requeue {as_time(warning)} before its time limit, or sooner if it must.")
+    options = sbatch.options_for(submission, hardware.nodes, gpus, warning, job_dir)
+    return Request(submission, settings.model_copy(update={"rebuild_cache": False}), options)
+
+
+def placed(submission: Submission) -> tuple[Settings, Hardware]:
+    """The settings with their nodes and ranks, and the hardware to plan them for."""
+    settings, gpus = submission.for_training(), submission.gpus_per_node
+    if settings.node_rank is not None:
+        raise UserError("--node-rank is Slurm's to give in a job. Leave it out.")
+    hardware = parse_hardware(submission.hardware or (UNKNOWN_CPU if gpus == 0 else UNKNOWN_GPU))
+    if submission.hardware and gpus is not None and (gpus == 0) != (hardware.device == "cpu"):
+        raise UserError(f"--gpus-per-node {gpus} contradicts --hardware {submission.hardware}. Make them agree.")
+    nodes = settings.nodes or (hardware.nodes if submission.hardware else with_own_profile(settings).nodes or 1)
+    if gpus is None and hardware.device == "cuda":
+        ranks = with_own_profile(settings).num_processes or 0
+        gpus = hardware.devices_per_node if submission.hardware else max(1, ranks // nodes)
+        console.say(f"Asking for {console.counted(gpus, 'GPU')} on each node; --gpus-per-node sets that.")
+    layout = {"nodes": nodes}
+    if gpus and not settings.num_processes and named_profile(settings) != "single":
+        layout["num_processes"] = nodes * gpus
+    settings = load(Settings, None, {}, settings.model_dump(exclude_unset=True) | layout)
+    return settings, replace(hardware, nodes=nodes, devices_per_node=gpus or 1)
+
+
+def printable_script(request: Request, environ: Mapping[str, str]) -> str:
+    """Nothing is written, so the settings stand in the script itself."""
+    return request.script(as_flags(request.settings), environ)
+
+
+def submit(request: Request, environ: Mapping[str, str]) -> tuple[str, Path, Path]:
+    """Returns the job's id, its script and its log."""
+    job_dir = Path(request.submission.job_dir).absolute()
+    folder = job_dir / "ftrun-jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    script, text = folder / "job.sbatch", request.script([str(folder / "settings.yaml")], environ)
+    folder.mkdir(parents=True)
+    freeze(request.settings, folder)
+    script.write_text(text, errors="surrogateescape")
+    try:
+        # The options are flags too, as SBATCH_* variables would beat the script's own.
+        answer = call(["sbatch", "--parsable", *request.options, str(script)], job_environment(environ))
+    except FtrunError as problem:
+        raise UserError(f"{problem}\nNothing was queued. The script is {script}.") from None
+    job = answer.strip().rpartition("\n")[2].partition(";")[0]
+    return job, script, job_dir / f"ftrun-{job}.log"
+
+
+def freeze(settings: Settings, folder: Path) -> None:
+    """Prompts and templates are settings too, so their files are copied."""
+    values = settings.model_dump(mode="json", exclude_defaults=True)
+    for name in TEXT_FILES:
+        if name in values and Path(values[name]).is_file():
+            values[name] = str(shutil.copyfile(values[name], folder / name))
+    (folder / "settings.yaml").write_text(yaml.safe_dump(values, width=float("inf")))
+
+
+def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """Without settings, which would beat the frozen ones, or the place that a surrounding job gave this process."""
+    stale = ("PET_", "SLURM_") if "SLURM_JOB_ID" in environ else ("PET_",)
+    return {
+        name: value
+        for name, value in without_settings(environ).items()
+        if not name.startswith(stale) or name.startswith(("SLURM_CONF", "SLURM_JWT"))
+    }

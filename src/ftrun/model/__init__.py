@@ -1,0 +1,1 @@
+"""The base model: its files, layers and adapters, and how it is loaded."""

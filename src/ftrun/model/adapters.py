@@ -1,0 +1,118 @@
+"""Puts a LoRA adapter on the model: a new one, or one to start from."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.model.files import init_adapter_folder
+from ftrun.model.layers import EXPERTS_AND_ROUTERS, linear_layers, targets_for
+from ftrun.settings import Settings
+from ftrun.settings.sources import nearest
+
+
+def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> Any:
+    start = init_adapter_folder(settings)
+    config = stored_config(start) if start else new_config(model, settings)
+    config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
+    if trained_tokens and not config.trainable_token_indices and not config.modules_to_save:
+        config.trainable_token_indices = token_indices(model, trained_tokens)
+    elif left_out := set(trained_tokens) - tokens_of(config) if not config.modules_to_save else None:
+        raise UserError(f"--init-adapter trains some tokens' embeddings, but not the new {sorted(left_out)}.")
+    # The same first adapter on every rank and layout.
+    torch.manual_seed(settings.seed)
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as problem:
+        raise UserError(f"the adapter does not fit {settings.model_dir}: {problem}") from None
+    if isinstance(model.get_output_embeddings(), BaseTunerLayer):
+        raise UserError("TRL cannot train LoRA on the output head. Leave it out of the targets, or use METHOD=full.")
+    if start:
+        load_adapter(adapted, start)
+    return adapted
+
+
+def new_config(model: Any, settings: Settings) -> LoraConfig:
+    names = [name for name, _ in model.named_modules()]
+    if (targets := targets_for(type(model).__name__, settings)) is None:
+        console.warn(f"no pattern in lora_targets matches {type(model).__name__}, so all linear layers are adapted.")
+    for target in targets or ():
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
+            raise UserError(
+                f"--lora-targets: {type(model).__name__} has no module {target}.{nearest(target, known)}\n"
+                f"Its linear layers are {', '.join(known)}."
+            )
+    alpha = settings.lora_alpha
+    return LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        target_modules=list(targets or default_targets(model)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+
+
+def default_targets(model: Any) -> list[str]:
+    """The shortest names that reach just the wanted layers, since short ones suit servers best."""
+    names = [name for name, _ in model.named_modules()]
+    chosen = {name for name in linear_layers(model) if not EXPERTS_AND_ROUTERS.search(name)}
+    last_parts = {name.rpartition(".")[2] for name in chosen}
+    within_layer = {re.split(r"\.\d+\.", name)[-1] for name in chosen}
+    # PEFT would carry a bare gate_proj over to the fused experts.
+    has_experts = any(name.endswith(".experts") for name in names)
+    for targets in [within_layer] if has_experts else [last_parts, within_layer]:
+        suffixes = tuple(f".{target}" for target in targets)
+        if chosen == {name for name in names if f".{name}".endswith(suffixes)}:
+            return sorted(targets)
+    return sorted(chosen)
+
+
+def token_indices(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embedding.weight is head.weight:
+        return tokens
+    return {name: tokens for name, module in model.named_modules() if module in (embedding, head)}
+
+
+def tokens_of(config: LoraConfig) -> set[int]:
+    indices = config.trainable_token_indices or []
+    return set.intersection(*map(set, indices.values())) if isinstance(indices, dict) else set(indices)
+
+
+def stored_config(folder: Path) -> LoraConfig:
+    config = PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"--init-adapter: {folder} is a {config.peft_type.value} adapter, and ftrun trains LoRA.")
+    if str(config.init_lora_weights).lower().startswith(("pissa", "olora", "loftq", "corda")):
+        raise UserError(f"--init-adapter: {folder} changes its base ({config.init_lora_weights}). Convert it to LoRA.")
+    config.init_lora_weights = True
+    return config
+
+
+@torch.no_grad()
+def load_adapter(adapted: Any, folder: Path) -> None:
+    stored, parameters = load_peft_weights(str(folder), device="cpu"), trainable_parameters(adapted)
+    needed = {name for name in parameters if "trainable_tokens" not in name}
+    wrong = [name for name in stored if name not in parameters or stored[name].shape != parameters[name].shape]
+    if misfits := sorted({*wrong, *needed - stored.keys()}):
+        raise UserError(f"--init-adapter: {folder} was made for another model: {misfits[0]} does not match.")
+    for name, tensor in stored.items():
+        parameters[name].data = tensor.to(torch.float32, copy=True)
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that checkpoints and PEFT's adapter files use, which leave out the adapter's own name."""
+    adapter_name = re.compile(r"(?<=lora_magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default(?=\.|$)")
+    return {adapter_name.sub("", name): p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def config_as_json(adapted: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(adapted.peft_config["default"].to_dict(), default=sorted))

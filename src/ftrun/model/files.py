@@ -1,0 +1,120 @@
+"""Finds the base model's files, wherever they are, and reads its config and tokenizer."""
+
+import hashlib
+from contextlib import nullcontext
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.settings import Settings, is_s3
+from ftrun.storage.files import read_json
+
+WEIGHT_FILES = ("*.safetensors", "*.bin")
+# Other runtimes' copies of the weights, and training leftovers, often outweigh the model itself.
+UNUSED_FILES = (
+    *("*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite", "*.mlmodel"),
+    *("consolidated*", "training_args.bin", "original/*", "onnx/*", "coreml/*", "runs/*", "run/*"),
+    *("checkpoints/*", "checkpoint-*/*"),
+)
+
+
+@cache
+def fetch(location: str, cache_folder: Path, *, weights: bool = True) -> Path:
+    """A local folder for a folder, Hub id or s3:// URI that holds a model or an adapter."""
+    skipped = UNUSED_FILES if weights else UNUSED_FILES + WEIGHT_FILES
+    if is_s3(location):
+        from ftrun.storage.s3 import download_folder
+
+        folder = cache_folder / "models" / hashlib.sha256(location.encode()).hexdigest()[:16]
+        download_folder(location, folder, lambda name: not any(fnmatch(name, p) for p in skipped))
+        return folder
+    if Path(location).is_dir():
+        return Path(location)
+    if Path(location).exists():
+        raise UserError(f"{location} is a file. Give the folder that holds the model.")
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not console.on_terminal():
+        disable_progress_bars()
+    try:
+        # The Hub's client draws its bars even when it has nothing to fetch.
+        cached_or_small = not weights or is_cached(location)
+        with disable_progress_bars() if cached_or_small else nullcontext():
+            folder = Path(snapshot_download(location, ignore_patterns=[*skipped, "*.bin"]))
+            if weights and not any(folder.glob("*.safetensors")):
+                snapshot_download(location, ignore_patterns=list(skipped))
+    except (OSError, ValueError) as problem:
+        raise UserError(
+            f"{location} is not a folder, and could not be fetched from the Hub: {str(problem).splitlines()[0]}\n"
+            "Check the name. A gated or private model needs `hf auth login` or HF_TOKEN."
+        ) from None
+    return folder
+
+
+def is_cached(repo: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(repo, "config.json")
+    return isinstance(config, str) and any(any(Path(config).parent.glob(pattern)) for pattern in WEIGHT_FILES)
+
+
+def model_folder(settings: Settings, *, weights: bool = True) -> Path:
+    folder = fetch(settings.model_dir, settings.cache_folder, weights=weights)
+    if not (folder / "config.json").is_file():
+        hint = " It holds an adapter: pass it as --init-adapter, with its base as MODEL_DIR."
+        is_adapter = (folder / "adapter_config.json").is_file()
+        raise UserError(f"MODEL_DIR: {settings.model_dir} has no config.json.{hint if is_adapter else ''}")
+    if weights and not any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES):
+        raise UserError(f"MODEL_DIR: {settings.model_dir} has no weights (*.safetensors or *.bin).")
+    return folder
+
+
+def init_adapter_folder(settings: Settings, *, weights: bool = True) -> Path | None:
+    if not settings.init_adapter:
+        return None
+    folder = fetch(settings.init_adapter, settings.cache_folder, weights=weights)
+    if not (folder / "adapter_config.json").is_file():
+        hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+        raise UserError(f"--init-adapter: {settings.init_adapter} has no adapter_config.json.{hint}")
+    return folder
+
+
+def load_config(settings: Settings) -> Any:
+    from transformers import AutoConfig
+
+    folder = model_folder(settings, weights=False)
+    config = load_part(AutoConfig, folder, settings, "config")
+    if "AutoModelForCausalLM" not in read_json(folder / "config.json").get("auto_map", {}):
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            raise UserError(f"MODEL_DIR: {settings.model_dir} is a {config.model_type}, not a causal LM.")
+    return config
+
+
+def load_tokenizer(settings: Settings) -> Any:
+    """The base's tokenizer as it came, without added tokens or another template."""
+    from transformers import AutoTokenizer
+
+    tokenizer = load_part(AutoTokenizer, model_folder(settings, weights=False), settings, "tokenizer")
+    # With no files to read, transformers makes a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise UserError(f"MODEL_DIR: {settings.model_dir} has no tokenizer files.")
+    return tokenizer
+
+
+def load_part(loader: Any, folder: Path, settings: Settings, part: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=settings.trust_remote_code, **options)
+    except (OSError, ValueError, KeyError) as problem:
+        if "trust_remote_code" in str(problem):
+            raise UserError(
+                f"{settings.model_dir} comes with its own Python code, which ftrun does not run unasked.\n"
+                "Read it, then pass --trust-remote-code."
+            ) from None
+        raise UserError(f"MODEL_DIR: cannot load the {part} of {settings.model_dir}: {problem}") from None

@@ -1,0 +1,87 @@
+"""Brings mapped weights onto the device a block at a time, under the one precision policy.
+
+Trainable weights are fp32, frozen ones are in the compute type or 4 bits. Each block is sharded before the
+next is read, so no rank ever holds the whole model.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import torch
+from bitsandbytes.nn import Linear4bit, Params4bit
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ftrun.model.opening import DTYPES
+from ftrun.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    settings: Settings
+    device: torch.device
+    dtype: torch.dtype
+    trainable_dtype: torch.dtype  # DeepSpeed keeps the fp32 weights itself, beside a copy in the compute type
+    to_quantize: set[nn.Module]
+
+    def place(self, model: nn.Module, layers: list[nn.Module], shard: Callable[[nn.Module], None]) -> int:
+        """Returns the most memory that this took at once."""
+        done: set[nn.Module] = set()
+        before = peak = memory_in_use(self.device)
+        for block in (*layers, model):
+            self.quantize(block)
+            modules = [module for module in block.modules() if module not in done]
+            self.move(modules)
+            done.update(modules)
+            peak = max(peak, memory_in_use(self.device))
+            shard(block)
+            return_freed_memory()
+        return max(peak, memory_in_use(self.device)) - before
+
+    def move(self, modules: list[nn.Module]) -> None:
+        for parameter in {parameter for module in modules for parameter in module.parameters(recurse=False)}:
+            if parameter.is_floating_point():
+                dtype = self.trainable_dtype if parameter.requires_grad else self.dtype
+                # Always a copy: training must not depend on the base's files staying as they are.
+                parameter.data = parameter.data.to(self.device, dtype, copy=True)
+        for module in modules:
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+
+    def quantize(self, block: nn.Module) -> None:
+        for parent in list(block.modules()):
+            for name, child in parent.named_children():
+                if child in self.to_quantize:
+                    setattr(parent, name, self.in_4_bits(child))
+                    self.to_quantize.remove(child)
+
+    def in_4_bits(self, layer: nn.Module) -> Linear4bit:
+        settings = self.settings
+        assert isinstance(layer.weight, torch.Tensor)
+        weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+        dtype = DTYPES.get(settings.quant_compute_type, self.dtype)
+        options = {"compress_statistics": settings.double_quant, "quant_type": settings.quant_type}
+        quantized = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, device="meta", **options)
+        # Stored as uint8, which no engine's mixed precision will cast.
+        quantized.weight = Params4bit(weight.to(self.device, dtype), module=quantized, **options).to(self.device)
+        quantized.bias = layer.bias
+        # Or bitsandbytes would repack the weights for inference at the first evaluation, for good.
+        quantized.support_avx512bf16_for_cpu = False
+        return quantized
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that a block's temporaries leave, and over all blocks they add up to a whole model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """On a CPU, private memory: mapped files are the page cache's, shared by all ranks and dropped at need."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)

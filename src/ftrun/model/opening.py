@@ -1,0 +1,104 @@
+"""Opens the base model without reading it: the weights stay mapped from their files until they are placed."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from ftrun.errors import UserError
+from ftrun.model.files import load_config, load_part, model_folder
+from ftrun.model.format import TrainedFormat
+from ftrun.settings import Settings
+from ftrun.storage.tensor_file import DTYPE_NAMES
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def open_model(settings: Settings) -> Any:
+    config, folder = load_config(settings), model_folder(settings)
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"MODEL_DIR: {settings.model_dir} is already quantised, so nothing could be merged into it.\n"
+            "Use the 16-bit model; METHOD=qlora quantises it while loading."
+        )
+    if settings.router_loss and not hasattr(config.get_text_config(), "output_router_logits"):
+        raise UserError(f"--router-loss is for a mixture of experts, and {settings.model_dir} is not one.")
+    if hasattr(config.get_text_config(), "output_router_logits"):
+        config.get_text_config().output_router_logits = False
+    options = {"config": config, "dtype": stored_dtype(folder), "output_loading_info": True}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # sdpa cannot cap scores
+    model, loading = load_part(AutoModelForCausalLM, folder, settings, "weights", **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(
+            f"MODEL_DIR: {settings.model_dir} lacks {len(missing)} of the model's weights, such as {missing[0]}.\n"
+            "They would start as noise. Check that the download is whole."
+        )
+    return model
+
+
+def stored_dtype(folder: Path) -> torch.dtype | str:
+    """Any other type would be a copy of the whole model in every rank, and config.json may misstate it."""
+    counts: Counter[str] = Counter()
+    for path in sorted(folder.glob("*.safetensors"))[:1]:
+        with safe_open(path, "pt") as file:
+            slices = map(file.get_slice, file.keys())
+            counts.update(part.get_dtype() for part in slices if len(part.get_shape()) == 2)
+    floats = {DTYPE_NAMES[dtype]: dtype for dtype in DTYPES.values()}
+    return next((floats[name] for name, _ in counts.most_common() if name in floats), "auto")
+
+
+def decoder_layers(model: nn.Module, class_names: list[str] | None = None) -> list[nn.Module]:
+    """The blocks that are placed, sharded and recomputed one at a time."""
+    names = class_names or getattr(model, "_no_split_modules", None) or ()
+    layers = outermost(model, set(names))
+    if not layers:
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        layers = list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=[]))
+    return layers
+
+
+def outermost(module: nn.Module, class_names: set[str]) -> list[nn.Module]:
+    if type(module).__name__ in class_names:
+        return [module]
+    return [found for child in module.children() for found in outermost(child, class_names)]
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, vocab_size: int) -> range:
+    """Returns the new rows. They start as the mean of the others, which leaves the model's predictions sane."""
+    rows = len(model.get_input_embeddings().weight)
+    if vocab_size > rows:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for tensor in layer.parameters():
+                tensor[rows:] = tensor[:rows].mean(0, dtype=torch.float32)
+    return range(rows, vocab_size)
+
+
+@torch.no_grad()
+def unlearned_tokens(model: Any, tokenizer: Any, trained_format: TrainedFormat) -> set[int]:
+    """Special tokens of the format that the base never learned. LoRA alone could not teach it to use them."""
+    known_stops = set()
+    for source in (model.generation_config, model.config.get_text_config()):
+        ids = getattr(source, "eos_token_id", None)
+        known_stops |= set(ids if isinstance(ids, list) else [ids])
+    found = set(trained_format.stop_token_ids) - known_stops - {tokenizer.eos_token_id}
+    found &= set(tokenizer.added_tokens_decoder)
+    # Instruction tuning teaches a token while barely moving its row, so there only an exact copy counts.
+    alike = 0.99 if found or trained_format.template_changed else 0.99999
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        weight = layer.weight
+        typical_norm = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
+        reserved = sorted({*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(weight))})
+        for token in {*trained_format.special_token_ids, *trained_format.stop_token_ids}:
+            # Rows that pre-training never saw decay to nothing, or are all pushed the same way.
+            row, others = weight[token].float(), weight[[other for other in reserved if other != token]].float()
+            twin = (nn.functional.cosine_similarity(others, row[None]) > alike).any()
+            if row.norm() < 0.05 * typical_norm or twin:
+                found.add(token)
+    return found

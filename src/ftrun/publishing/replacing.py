@@ -1,0 +1,136 @@
+"""Puts a model where another may be, so that a kill at any moment leaves nothing that looks whole and is not."""
+
+import itertools
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.publishing.manifest import JOURNAL, MANIFEST, RUN_RECORDS, Manifest, encode, manifest_in
+from ftrun.storage.stores import LocalStore, Readable, Store
+
+STAGING = ".ftrun-staging"
+LOCK = ".ftrun-lock"
+# A loader takes a folder for a model when it finds one of these, so they go first and come last.
+ENTRY_POINTS = ("adapter/adapter_config.json", "adapter_config.json", "config.json")
+# Left beside a new model, files like these would be loaded with it or instead of it.
+LOADED_FILES = (
+    *("*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_model.bin", "config.json"),
+    *("adapter_config.json", "tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+NOT_CONTENT = (
+    *("lost+found/*", ".ftrun-*", ".*.partial", "run/lock", "run/.*", "run/logs/*", *RUN_RECORDS),
+    *("run/tensorboard/*", "run/wandb/*", "checkpoints/.*"),
+)
+
+
+def gets_loaded(name: str) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in LOADED_FILES)
+
+
+def written_by_ftrun(store: Readable) -> dict[str, str]:
+    """The files that a manifest or journal here claims, each with its run's id."""
+    records = {name: manifest_in(store, name) for name in (MANIFEST, JOURNAL)}
+    return {file: record["run_id"] for name, record in records.items() if record for file in (name, *record["files"])}
+
+
+def require_empty(store: Readable, *, run_id: str | None = None, ignored: Collection[str] = ()) -> None:
+    """Refuse a destination that holds anything, unless it is the output of the run `run_id`."""
+    if run_id in written_by_ftrun(store).values():
+        return
+    if names := sorted(name for name in store.sizes() if not any(fnmatch(name, p) for p in (*NOT_CONTENT, *ignored))):
+        raise UserError(
+            f"{store.location} is not empty, and is not this run's: it holds {console.some(names)}.\n"
+            "Choose another place, or pass --overwrite."
+        )
+
+
+def replace_model(store: Store, manifest: Manifest, pending: Collection[str], put: Callable[[list[str]], None]) -> None:
+    """Make `store` hold `manifest`, with `put` bringing the `pending` files. Can be repeated after a kill."""
+    present, ours, wanted = store.sizes(), {*written_by_ftrun(store), *RUN_RECORDS}, manifest["files"]
+    if not pending and JOURNAL not in present and manifest_in(store) == manifest:
+        return
+    stale = {name for name in present if name in ours and name not in (*wanted, MANIFEST, JOURNAL)}
+    stale -= set(RUN_RECORDS) if isinstance(store, LocalStore) else set()  # a run may be writing them
+    for name in sorted(present.keys() - ours, key=lambda name: name not in ENTRY_POINTS):
+        if name in (*pending, MANIFEST) or (name not in wanted and gets_loaded(name)):
+            _set_aside(store, name, present)
+
+    claimed = {name: {"size": present[name], "sha256": None} for name in stale}
+    store.write(JOURNAL, encode(manifest | {"files": claimed | wanted}))
+    store.remove(MANIFEST)
+    for name in ENTRY_POINTS:
+        if name in stale or name in pending:
+            store.remove(name)
+    put([name for name in pending if name not in ENTRY_POINTS])
+    for name in stale:
+        store.remove(name)
+    for name in ENTRY_POINTS:
+        if name in pending:
+            put([name])
+    store.write(MANIFEST, encode(manifest))
+    store.remove(JOURNAL)
+
+
+def _set_aside(store: Store, name: str, taken: Collection[str]) -> None:
+    names = (f"{name}.replaced{number or ''}" for number in itertools.count())
+    new_name = next(candidate for candidate in names if candidate not in taken)
+    store.rename(name, new_name)
+    console.warn(f"{store.location}/{name} was in the model's way and is not ftrun's. It is kept as {new_name}.")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder to build a model in. Writing its manifest there commits it: it then moves into `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _sole_writer(folder):
+        _settle(folder)
+        (folder / STAGING).mkdir()
+        try:
+            yield folder / STAGING
+        finally:
+            _settle(folder)
+
+
+def finish_interrupted(folder: Path) -> None:
+    if (folder / STAGING / MANIFEST).exists():
+        with _sole_writer(folder):
+            _settle(folder)
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
+    try:
+        held = FileLock(folder / LOCK, blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"another ftrun is writing a model to {folder}. Wait for it to end.") from None
+    with held:
+        try:
+            yield
+        finally:
+            (folder / LOCK).unlink(missing_ok=True)
+
+
+def _settle(folder: Path) -> None:
+    """Move a committed model in, and discard anything else that is staged."""
+    staging = folder / STAGING
+
+    def move(names: list[str]) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(folder / name)
+
+    if manifest := manifest_in(LocalStore(staging)):
+        pending = [name for name in manifest["files"] if (staging / name).exists()]
+        replace_model(LocalStore(folder), manifest, pending, move)
+    if staging.exists():
+        for name in (MANIFEST, JOURNAL):
+            for partial in folder.glob(f".{name}.*.partial"):
+                partial.unlink()
+        shutil.rmtree(staging)

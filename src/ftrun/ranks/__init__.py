@@ -1,0 +1,1 @@
+"""A rank, its control folder, and the process group."""

@@ -1,0 +1,108 @@
+"""The process group: this rank's place in it, and the few things that ranks tell each other."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ftrun.errors import FtrunError, Stopped
+from ftrun.ranks.rank import Rank
+from ftrun.settings import Settings
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def select_device(self) -> None:
+        """For each thread that touches CUDA, which would otherwise open a context on GPU 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first(self, value: Value) -> Value:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0)
+        return values[0]
+
+    def sum(self, *numbers: float) -> list[float]:
+        """Over gloo even beside GPUs, so it waits for no device."""
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
+
+    def barrier(self) -> None:
+        self.sum(0)
+
+
+@contextmanager
+def joined(rank: Rank, settings: Settings, device_type: str) -> Iterator[Group]:
+    """On an error the group is left open: closing it would wait for ranks that may never come."""
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", rank.local_index % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    if not rank.distributed:
+        yield Group(device=device)
+        return
+    store = meet(rank, settings.join_timeout)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
+        store=dist.PrefixStore("group", store),
+        rank=rank.index,
+        world_size=rank.world_size,
+        timeout=timedelta(seconds=settings.collective_timeout),
+    )
+    group = Group(rank.index, rank.world_size, device)
+
+    def close() -> None:
+        rank.share_failures_through(None)
+        group.barrier()
+        dist.destroy_process_group()
+
+    try:
+        yield group
+    except Stopped:
+        close()
+        raise
+    close()
+
+
+def meet(rank: Rank, seconds: float) -> dist.Store:
+    """Wait for every rank. Tokenising and downloads make them arrive far apart, so this has its own limit."""
+    timeout = timedelta(seconds=seconds)
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    try:
+        shared, _, _ = next(dist.rendezvous("env://", rank.index, rank.world_size, timeout=timeout))
+        store = dist.PrefixStore(rank.attempt, shared)
+        rank.share_failures_through(store.clone())  # type: ignore[attr-defined]
+        if store.add("arrived", 1) == rank.world_size:
+            store.set("all arrived", "")
+        store.wait(["all arrived"], timeout)
+    except dist.DistError:
+        raise FtrunError(
+            f"not all {rank.world_size} ranks met at {address} within {seconds:g} s.\n"
+            "Check that every node was started and can reach that address, or raise --join-timeout."
+        ) from None
+    return store

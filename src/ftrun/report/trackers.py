@@ -1,0 +1,153 @@
+"""The Trainer's TensorBoard and W&B callbacks, told to record only ftrun's settings and to keep a run in one piece."""
+
+import json
+import os
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers.integrations import TensorBoardCallback, WandbCallback
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.ranks.group import Group
+from ftrun.report.wandb_log import last_row
+from ftrun.settings import Settings
+
+STEP = "train/global_step"
+
+# As variables, because W&B acts on several before it looks at the arguments of `init`.
+WANDB_SWITCHES = {
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_CONSOLE": "off",
+    "WANDB_SAVE_CODE": "false",
+    "WANDB_DISABLE_CODE": "true",
+    "WANDB_DISABLE_GIT": "true",
+    "WANDB_LABEL_DISABLE": "true",
+    "WANDB_SAGEMAKER_DISABLE": "true",
+    "WANDB_HOST": "",
+    "WANDB_DOCKER": "",  # if unset, W&B asks the Kubernetes API with the pod's token
+    "WANDB__DISABLE_META": "true",
+    "WANDB__DISABLE_STATS": "true",
+    "WANDB__DISABLE_MACHINE_INFO": "true",
+    "WANDB__SAVE_REQUIREMENTS": "false",
+    "WANDB_LOG_MODEL": "false",
+    "WANDB_WATCH": "false",
+}
+WANDB_DEFAULTS = {
+    "WANDB_PROJECT": "ftrun",
+    "WANDB_FINISH_TIMEOUT": "60",  # or a server that is down holds up the export for ever
+    "WANDB__TRANSACTION_LOG_FLUSH_INTERVAL": "1",  # steps that a kill loses from before the checkpoint stay lost
+}
+
+
+@contextmanager
+def tracking(settings: Settings, run_id: str, group: Group) -> Iterator[list[Any]]:
+    """The callbacks to add to the Trainer. Only rank zero has any."""
+    openers = {"tensorboard": open_tensorboard, "wandb": open_wandb}
+    with ExitStack() as stack:
+        names = dict.fromkeys(settings.trackers if group.is_first else ())
+        yield [stack.enter_context(openers[name](settings, run_id)) for name in names]
+
+
+class TensorBoard(TensorBoardCallback):
+    tb_writer: Any
+
+    def __init__(self, folder: Path, suffix: str, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.folder, self.suffix, self.config = folder, suffix, config
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """The writer opens with the first value, whose step is where this start takes over."""
+
+    def on_log(self, args: Any, state: Any, control: Any, **options: Any) -> None:
+        if self.tb_writer is None:
+            step = state.global_step
+            self.tb_writer = self._SummaryWriter(str(self.folder), purge_step=step, filename_suffix=self.suffix)
+            # Indented, as TensorBoard reads text as Markdown.
+            self.tb_writer.add_text("settings", textwrap.indent(json.dumps(self.config, indent=2), "    "), step)
+        super().on_log(args, state, control, **options)
+
+
+@contextmanager
+def open_tensorboard(settings: Settings, run_id: str) -> Iterator[TensorBoard]:
+    folder, suffix = settings.local_output / "run" / "tensorboard", f".ftrun-{run_id}"
+    # A run that replaces another replaces its curves too, or TensorBoard would draw the two as one.
+    for events in folder.glob("events.out.tfevents.*.ftrun-*"):
+        if events.suffix != suffix:
+            events.unlink()
+    callback = TensorBoard(folder, suffix, settings.model_dump(mode="json"))
+    try:
+        yield callback
+    finally:
+        if callback.tb_writer:
+            callback.tb_writer.close()
+
+
+class Wandb(WandbCallback):
+    """W&B cannot take a step back, so the steps that a resumed run repeats are not sent again."""
+
+    def __init__(self, run: Any, folder: Path) -> None:
+        super().__init__()
+        if run.offline:
+            rows = [last_row(path) for path in folder.glob(f"offline-run-*/run-{run.id}.wandb")]
+        else:
+            rows = [{STEP: run.summary.get(STEP) or 0}]
+        # A step's evaluation follows its loss, and a kill may have come between them.
+        self.reached = max([(0, False), *((row.get(STEP, 0), "eval/loss" in row) for row in rows)])
+        self.told = False
+        run.define_metric(STEP)
+        run.define_metric("*", step_metric=STEP)
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        """The run is open already, with the settings as its whole config."""
+        self._initialized = True
+
+    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, float], **options: Any) -> None:
+        if (state.global_step, "eval_loss" in logs) > self.reached:
+            super().on_log(args, state, control, logs=logs, **options)
+        elif not self.told:
+            self.told = True
+            console.say(f"W&B has the steps up to {self.reached[0]} from an earlier start, and keeps those values.")
+
+
+@contextmanager
+def open_wandb(settings: Settings, run_id: str) -> Iterator[Wandb]:
+    folder = settings.local_output.absolute() / "run" / "wandb"
+    folder.mkdir(parents=True, exist_ok=True)
+    fixed = WANDB_SWITCHES | {"WANDB_RUN_ID": run_id, "WANDB_DIR": str(folder.parent)}
+    if ignored := [name for name, value in fixed.items() if (os.environ.get(name) or value).lower() != value.lower()]:
+        console.warn(f"ignoring {', '.join(ignored)}: W&B gets only this run's settings and figures, in {folder}.")
+    defaults = WANDB_DEFAULTS | {"WANDB_CACHE_DIR": str(folder / "cache")}
+    os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()} | fixed)
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=settings.wandb_project,
+            entity=settings.wandb_entity,
+            name=settings.run_name,
+            tags=settings.wandb_tags or None,
+            resume="allow",
+            config=settings.model_dump(mode="json"),
+            allow_val_change=True,
+            settings=wandb.Settings(symlink=False, use_dot_wandb=False),
+        )
+    except (wandb.Error, ValueError) as problem:
+        key = os.environ.get("WANDB_API_KEY", "").strip()
+        reason = str(problem).replace(key, "***") if key else str(problem)
+        raise UserError(
+            f"--trackers wandb: W&B did not start: {reason}\n"
+            "Check WANDB_API_KEY and the project's name, or set WANDB_MODE=offline and run `wandb sync` later."
+        ) from None
+    exit_code = 1
+    try:
+        where = f"is offline, and writes to {folder}" if run.offline else f"run: {run.url or 'none, as it is disabled'}"
+        console.say(f"W&B {where}")
+        yield Wandb(run, folder)
+        exit_code = 0
+    finally:
+        run.finish(exit_code=exit_code)
+        wandb.teardown()

@@ -1,0 +1,5 @@
+"""Every setting, and how flags, variables and YAML become `Settings`."""
+
+from ftrun.settings.definition import DEBUG_ROWS, GROUPS, PROFILES, DataSettings, Settings, is_s3
+
+__all__ = ["DEBUG_ROWS", "GROUPS", "PROFILES", "DataSettings", "Settings", "is_s3"]

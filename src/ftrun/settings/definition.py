@@ -1,0 +1,310 @@
+"""Every setting, typed and described once. Flags, variables, YAML keys and the docs all come from here."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from ftrun.settings import types as t
+
+PROFILES = ("single", "ddp", "fsdp", "zero3", "zero3_offload")
+DEBUG_ROWS = 100
+
+Dtype = Annotated[Literal["auto", "bf16", "fp16", "fp32"], t.Word]
+
+
+def setting(default: Any, description: str, *, bare: bool = False, shown: str = "") -> Any:
+    """`bare` settings are also read from a variable with no prefix; `shown` explains a default of None."""
+    return Field(default, description=description, json_schema_extra={"bare": bare, "shown": shown})
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
+
+
+# fmt: off
+class ModelSettings(Group):
+    """Model and method"""
+
+    method: Annotated[Literal["qlora", "lora", "full"], t.Word] = setting(
+        "qlora", "What is trained: an adapter on a 4-bit base, an adapter, or every weight.", bare=True)
+    model_dir: t.Location = setting(
+        "/workspace/model", "The base model: a folder, a Hub id or an s3:// URI.", bare=True)
+    trust_remote_code: t.Switch = setting(False, "Run Python code that comes with the model.")
+    precision: Dtype = setting(
+        "auto", "Compute type. auto is bf16, fp16 on GPUs without it, and fp32 on CPUs without fast bf16.")
+    quant_4bit: t.Switch | None = setting(
+        None, "Quantise the frozen base to 4 bits.", bare=True, shown="true for qlora")
+    quant_type: Annotated[Literal["nf4", "fp4"], t.Word] = setting("nf4", "The 4-bit type.")
+    quant_compute_type: Dtype = setting("auto", "Compute type of the 4-bit layers. auto follows precision.")
+    double_quant: t.Switch = setting(True, "Quantise the quantisation constants too.")
+    lora_rank: t.Count = setting(16, "Rank of the adapter.", bare=True)
+    lora_alpha: t.Positive = setting(32.0, "The adapter's output is scaled by alpha / rank.", bare=True)
+    lora_dropout: t.Fraction = setting(0.05, "Dropout on the adapter's input.", bare=True)
+    lora_targets: t.Targets = setting(
+        (), "Modules to adapt: a list, or a map from a case-insensitive pattern on the model's class to a list.",
+        shown="all linear layers")
+    init_adapter: t.Location | None = setting(
+        None, "An adapter to start from (folder, Hub id or s3://). It brings its own rank, alpha and targets.")
+    router_loss: t.Number = setting(
+        0.0, "Weight of a mixture of experts' load-balancing loss, which depends on micro-batching.")
+
+
+class DataSettings(Group):
+    """Data"""
+
+    dataset_dir: t.Locations = setting(
+        ("/workspace/dataset",), "Training data: a file, folder, glob, Hub id or s3:// URI, or several.",
+        bare=True)
+    dataset_config: t.Name | None = setting(None, "The configuration of a Hub dataset or snapshot.")
+    dataset_split: t.Name | None = setting(None, "The split to train on.", shown="train")
+    task: Annotated[Literal["instruct", "chat", "completion"], t.Word] = setting(
+        "instruct", "Picks the format for a model with no chat template; completion uses no template.",
+        bare=True)
+    max_seq_len: t.Count = setting(2048, "Longer examples are cut to this many tokens.", bare=True)
+    input_key: t.Name | None = setting(None, "The column that holds the prompt.")
+    output_key: t.Name | None = setting(None, "The column that holds the response.")
+    system_prompt: str | None = setting(None, "A system prompt for rows that have none.")
+    system_prompt_file: t.Location | None = setting(None, "The same, read from a file.")
+    system_prompt_mode: Annotated[Literal["turn", "prefix"], t.Word] = setting(
+        "turn", "Send the system prompt as the system turn, or put it in front of the user's text.")
+    prompt_template: t.Location | None = setting(
+        None, "A file with {query} and {output}, or alpaca for the Stanford Alpaca prompt.")
+    chat_template: t.Location | None = setting(None, "A Jinja chat template file.", shown="the model's")
+    join_text: t.Switch = setting(True, "Join plain-text documents, with EOS between, and cut into blocks.")
+    block_size: t.Count | None = setting(None, "Tokens in a block of plain text.", shown="max_seq_len")
+    train_on_prompts: t.Switch = setting(False, "Put loss on prompts as well as responses.")
+    add_tokens: t.Texts = setting((), "Special tokens to add to the vocabulary, and train.")
+    pad_token: str | None = setting(None, "The pad token; added to the vocabulary if it is new.")
+    limit: t.Count | None = setting(None, "Use only the first N rows.")
+    debug: t.Switch = setting(False, f"A trial run on the first {DEBUG_ROWS} rows.")
+    shuffle: t.Switch = setting(True, "Shuffle the examples for each epoch.")
+    shuffle_seed: t.Seed | None = setting(None, "Seed of the examples' order.", shown="seed")
+    streaming: t.Switch = setting(False, "Read only as much of the data as max_steps needs.")
+    skip_bad_rows: t.Switch = setting(False, "Count broken rows and go on, instead of stopping.")
+    cache_dir: t.Location | None = setting(None, "Where tokens and downloads are kept.", shown="~/.cache/ftrun")
+    rebuild_cache: t.Switch = setting(False, "Tokenise again even if the tokens are cached.")
+
+
+class TrainingSettings(Group):
+    """Training"""
+
+    epochs: t.Positive = setting(3.0, "Passes over the data; fractions too.", bare=True)
+    max_steps: t.Count | None = setting(None, "Train for this many optimizer steps instead of epochs.")
+    learning_rate: t.Number | None = setting(
+        None, "Peak learning rate.", bare=True, shown="2e-4; 2e-5 for full")
+    batch_size: t.Count = setting(2, "A step has batch_size x grad_accum x ranks examples.", bare=True)
+    grad_accum: t.Count = setting(8, "See batch_size. Neither affects memory.", bare=True)
+    global_batch_size: t.Count | None = setting(None, "Examples in a step, whatever the number of ranks.")
+    warmup_ratio: t.Ratio = setting(0.03, "Share of the steps spent warming up.", bare=True)
+    weight_decay: t.Number = setting(0.01, "Weight decay; not applied to biases and norms.", bare=True)
+    scheduler: Annotated[Literal["cosine", "linear", "constant"], t.Word] = setting(
+        "cosine", "The learning rate's course after the warm-up.")
+    optimizer: Annotated[Literal["adamw", "sgd"], t.Word] = setting("adamw", "AdamW, or SGD with momentum 0.9.")
+    max_grad_norm: t.Number = setting(1.0, "Clip the gradient to this norm; 0 is no clipping.")
+    seed: t.Seed = setting(42, "Seeds the adapter, the examples' order and dropout.")
+    trainer: t.Block = setting({}, "Further arguments for TRL's SFTConfig (JSON in a flag or variable).")
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _state_must_move(cls, value: Any) -> Any:
+        name = t.parse_word(value)
+        if any(part in str(name) for part in ("8bit", "4bit", "paged", "adafactor", "galore", "muon")):
+            raise ValueError(
+                "keeps state that cannot move to another GPU count or profile, so a run could be lost. "
+                "Use adamw or sgd")
+        return "adamw" if name in ("adamw_torch", "adamw_torch_fused") else name
+
+
+class EvaluationSettings(Group):
+    """Evaluation"""
+
+    eval_dataset: t.Locations = setting((), "Held-out data.", shown="the dataset's validation split, if any")
+    eval_fraction: t.Fraction = setting(0.0, "Hold out this share of the training examples instead.")
+    eval_steps: t.Count | None = setting(None, "Evaluate every N steps.", shown="each epoch")
+    export_best: t.Switch = setting(False, "Export the step with the lowest held-out loss, not the last.")
+    early_stopping: t.Count | None = setting(None, "Finish after N evaluations in a row with no improvement.")
+    sample_replies: t.Whole = setting(3, "Held-out prompts to answer before and after, for the report.")
+
+
+class LaunchSettings(Group):
+    """Profile and launch"""
+
+    profile: t.Location | None = setting(
+        None, f"{', '.join(PROFILES)}, or an Accelerate YAML file.", shown="by method and devices")
+    num_processes: t.Count | None = setting(None, "Ranks, over all nodes.", shown="by method and devices")
+    nodes: t.Count | None = setting(None, "Number of nodes.", shown="1")
+    node_rank: t.Whole | None = setting(None, "This node's number, from 0.")
+    head_address: t.Name | None = setting(None, "Address of node 0.")
+    head_port: t.Port | None = setting(None, "Port on node 0.", shown="a free one; 29500 for several nodes")
+    hsdp: t.Switch = setting(False, "With fsdp, shard within a node and replicate between nodes.")
+    micro_batch_tokens: t.Count | None = setting(None, "Token budget of a micro-batch.", shown="planned")
+    gradient_checkpointing: t.Switch | None = setting(
+        None, "Recompute activations to save memory.", bare=True, shown="on unless known to fit without")
+    recompute_layers: t.Whole | None = setting(None, "Recompute only this many layers.", shown="planned")
+    fast_paths: t.Switch = setting(True, "Use flat micro-batches and the other fast paths that pass the probe.")
+    hub_kernels: t.Switch = setting(False, "Let transformers fetch GPU kernels from the Hub, and run them.")
+    force: t.Switch = setting(False, "Start even if the run is estimated not to fit.")
+    max_restarts: t.Whole = setting(0, "Restart from the last checkpoint up to N times after a rank is lost.")
+    collective_timeout: t.Seconds = setting(1800.0, "How long ranks wait for one that hangs.")
+    join_timeout: t.Seconds = setting(900.0, "How long nodes wait for one that has not arrived.")
+    verbose: t.Switch = setting(False, "Show the libraries' and the launcher's own output.")
+
+    @field_validator("profile")
+    @classmethod
+    def _profile_names_ignore_case(cls, value: str | None) -> str | None:
+        return value.lower() if value and value.lower() in PROFILES else value
+
+
+class CheckpointSettings(Group):
+    """Checkpoints"""
+
+    checkpoint_dir: t.Location | None = setting(
+        None, "A folder or s3:// URI.", shown="OUTPUT_DIR/checkpoints; OUTPUT_DIR-checkpoints on S3")
+    save_steps: t.Count | None = setting(None, "Save every N steps.", shown="each epoch")
+    save_interval: t.Seconds = setting(1800.0, "Also save when this long has passed since the last save.")
+    keep_checkpoints: t.Count = setting(2, "How many checkpoints to keep.")
+    resume_from: t.Location | None = setting(None, "A checkpoint to go on from.", shown="the newest whole one")
+    time_budget: t.Seconds | None = setting(None, "Save and exit 75 within this time, such as 3h30m.")
+
+
+class OutputSettings(Group):
+    """Output"""
+
+    output_dir: t.Location = setting("/workspace/output", "A folder or s3:// URI.", bare=True)
+    overwrite: t.Switch = setting(False, "Start afresh in an output that holds another run or other files.")
+    save_mode: Annotated[Literal["merged", "adapter", "adapter_and_base"], t.Word] = setting(
+        "merged", "What an adapter run leaves at the output's root.")
+    merge_base: Annotated[Literal["original", "dequantized"], t.Word] = setting(
+        "original", "The weights that a QLoRA adapter is merged into.")
+    base_model_id: t.Name | None = setting(None, "The base's Hub id, for the adapter config and model card.")
+    max_shard_size: t.Size = setting(5 * 10**9, "Largest weights file, such as 5GB.")
+    work_dir: t.Location | None = setting(
+        None, "Local folder for a run whose output is on S3.", shown="under cache_dir")
+    hub_repo: t.Name | None = setting(None, "Also push the model to this Hub repository.")
+    hub_private: t.Switch = setting(True, "Create the Hub repository as private.")
+
+
+class TrackerSettings(Group):
+    """Trackers"""
+
+    trackers: Annotated[
+        tuple[Literal["tensorboard", "wandb"], ...], t.each(t.parse_word), BeforeValidator(t.parse_names)
+    ] = setting((), "tensorboard, wandb or both.")
+    run_name: t.Name | None = setting(None, "The run's name in trackers.")
+    wandb_project: t.Name | None = setting(None, "Weights & Biases project.", shown="WANDB_PROJECT, or ftrun")
+    wandb_entity: t.Name | None = setting(None, "Weights & Biases user or team.")
+    wandb_tags: t.Names = setting((), "Weights & Biases tags.")
+# fmt: on
+
+
+class Settings(
+    TrackerSettings,
+    OutputSettings,
+    CheckpointSettings,
+    LaunchSettings,
+    EvaluationSettings,
+    TrainingSettings,
+    DataSettings,
+    ModelSettings,
+):
+    """One run's settings. `load_settings` also reads YAML and the environment, and explains mistakes."""
+
+    @property
+    def uses_adapter(self) -> bool:
+        return self.method != "full"
+
+    @property
+    def quantized(self) -> bool:
+        return self.method == "qlora" if self.quant_4bit is None else self.quant_4bit
+
+    @property
+    def effective_method(self) -> str:
+        """QUANT_4BIT decides between lora and qlora."""
+        return "qlora" if self.quantized else "lora" if self.uses_adapter else "full"
+
+    @property
+    def peak_learning_rate(self) -> float:
+        default = 2e-4 if self.uses_adapter else 2e-5
+        return default if self.learning_rate is None else self.learning_rate
+
+    @property
+    def row_limit(self) -> int | None:
+        return min(self.limit or DEBUG_ROWS, DEBUG_ROWS) if self.debug else self.limit
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.shuffle_seed is None else self.shuffle_seed
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftrun"))
+
+    @property
+    def local_output(self) -> Path:
+        """Where the run's records and model are written; for an s3:// output, before they are uploaded."""
+        if not is_s3(self.output_dir):
+            return Path(self.output_dir)
+        name = hashlib.sha256(self.output_dir.encode()).hexdigest()[:16]
+        return Path(self.work_dir or self.cache_folder / "outputs" / name)
+
+    @property
+    def checkpoint_location(self) -> str:
+        beside_or_inside = "-" if is_s3(self.output_dir) and self.output_dir.count("/") > 2 else "/"
+        return self.checkpoint_dir or f"{self.output_dir.rstrip('/')}{beside_or_inside}checkpoints"
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        full, zero = self.method == "full", self.profile in ("zero3", "zero3_offload")
+        templates = bool(self.chat_template) + bool(self.prompt_template)
+        contradictions = {
+            "METHOD=full trains every weight, and QUANT_4BIT would freeze them in 4 bits. "
+            "Unset QUANT_4BIT, or use METHOD=qlora": full and self.quant_4bit,
+            "METHOD=full has no adapter to start from. Merge it first with `ftrun merge`, or use METHOD=lora": full
+            and self.init_adapter,
+            f"METHOD=full has no adapter to save, so --save-mode {self.save_mode} cannot be met": (
+                full and self.save_mode != "merged"
+            ),
+            "--merge-base dequantized needs a 4-bit base and --save-mode merged": (
+                self.merge_base == "dequantized" and not (self.quantized and self.save_mode == "merged")
+            ),
+            "ZeRO-3 cannot shard a 4-bit model. Use --profile fsdp, or METHOD=lora": zero and self.quantized,
+            "--profile single runs one process. Drop --num-processes and --nodes, or use --profile ddp": (
+                self.profile == "single" and max(self.num_processes or 1, self.nodes or 1) > 1
+            ),
+            f"--hsdp needs the fsdp profile, not {self.profile}": (
+                self.hsdp and self.profile in PROFILES and self.profile != "fsdp"
+            ),
+            "--num-processes counts ranks over all nodes, so it must be a multiple of --nodes": (
+                (self.num_processes or 0) % (self.nodes or 1)
+            ),
+            "--node-rank counts from 0, so it must be less than --nodes": ((self.node_rank or 0) >= (self.nodes or 1)),
+            "--recompute-layers contradicts GRADIENT_CHECKPOINTING. Set only one": (
+                self.recompute_layers is not None
+                and self.gradient_checkpointing not in (None, self.recompute_layers > 0)
+            ),
+            "--streaming needs --max-steps, as a stream has no known length": (self.streaming and not self.max_steps),
+            "--eval-fraction needs the whole dataset. With --streaming, use --eval-dataset": (
+                self.streaming and self.eval_fraction
+            ),
+            "Give --eval-dataset or --eval-fraction, not both": self.eval_dataset and self.eval_fraction,
+            "Give --system-prompt or --system-prompt-file, not both": (self.system_prompt and self.system_prompt_file),
+            "Give --chat-template or --prompt-template, not both": templates == 2,
+            "TASK=completion uses no template. Drop the template, or use TASK=instruct": (
+                self.task == "completion" and templates
+            ),
+            "--input-key needs --output-key, the column with the response": (self.input_key and not self.output_key),
+        }
+        for message, holds in contradictions.items():
+            if holds:
+                raise ValueError(message)
+        return self
+
+
+GROUPS: tuple[type[Group], ...] = Settings.__bases__[::-1]

@@ -1,0 +1,121 @@
+"""Flags made from the settings' definition, and the one place where errors become exit codes."""
+
+import argparse
+import atexit
+import errno
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from ftrun import console
+from ftrun.errors import FtrunError, Stopped, UserError
+from ftrun.settings import GROUPS, Settings
+from ftrun.settings.sources import extra, flag_of, load, nearest
+
+INTERRUPTED = 130
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a setting is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        for index, (flag, following) in enumerate(pairwise(words)):
+            # In `--overwrite run.yaml`, the file is not the switch's value.
+            action = self._option_string_actions.get(flag)
+            if action and action.const is True and action.nargs == "?" and following.endswith((".yaml", ".yml")):
+                words[index] = f"{flag}=true"
+        arguments, unknown = super().parse_known_args(words, namespace)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            raise UserError(f"{flags[0]} is not a flag.{nearest(flags[0], self._option_string_actions)}")
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[BaseModel]] = GROUPS) -> None:
+    parser.usage = "%(prog)s [CONFIG.yaml] [flags]"
+    parser.epilog = "Each flag is also a YAML key (max_steps) and a variable (FTRUN_MAX_STEPS)."
+    parser.add_argument("config", nargs="?", metavar="CONFIG.yaml", help="settings in a file")
+    for group in groups:
+        section = parser.add_argument_group(group.__doc__)
+        for name, field in group.model_fields.items():
+            variable = f"; variable {name.upper()}" if extra(field, "bare") else ""
+            text = f"{field.description} (default: {default_of(field)}{variable})".replace("%", "%%")
+            options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            if bool in types_in(field.annotation):
+                section.add_argument(flag_of(name), nargs="?", const=True, metavar="BOOL", help=text, **options)
+                section.add_argument(flag_of(f"no_{name}"), action="store_false", help=argparse.SUPPRESS, **options)
+            else:
+                action = "append" if isinstance(field.default, tuple) else "store"
+                section.add_argument(flag_of(name), action=action, metavar=metavar_of(field), help=text, **options)
+
+
+def flags_given(arguments: argparse.Namespace, model: type[BaseModel]) -> dict[str, Any]:
+    return {
+        name: value[0] if isinstance(value, list) and len(value) == 1 else value
+        for name, value in vars(arguments).items()
+        if name in model.model_fields
+    }
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    return load(Settings, arguments.config, os.environ, flags_given(arguments, Settings))
+
+
+def types_in(annotation: Any) -> list[Any]:
+    return [annotation, *(inner for part in get_args(annotation) for inner in types_in(part))]
+
+
+def metavar_of(field: FieldInfo) -> str:
+    parts = types_in(field.annotation)
+    if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
+        return "|".join(choices)
+    return "N" if int in parts else "X" if float in parts else "TEXT"
+
+
+def default_of(field: FieldInfo) -> str:
+    value = field.default
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, tuple):
+        value = ", ".join(value)
+    return extra(field, "shown") or ("none" if value in (None, "", {}) else str(value))
+
+
+def collect_garbage_seldom() -> None:
+    """The libraries' imports make millions of lasting objects, and searching them again and again takes seconds."""
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except Stopped as stop:
+        console.say(str(stop), force=True)
+        return stop.exit_code
+    except FtrunError as failure:
+        console.error(str(failure))
+        return failure.exit_code
+    except KeyboardInterrupt:
+        console.error("interrupted.")
+        return INTERRUPTED
+    except OSError as failure:
+        if failure.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        console.error(f"cannot use {failure.filename or 'a file'}: {failure.strerror}.")
+        return 1

@@ -1,0 +1,357 @@
+"""Each fast path against the stock one, in one process."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AttentionInterface, AutoTokenizer
+
+from ftrun import Settings, UserError
+from ftrun.forward import attention, lora
+from ftrun.forward.batches import collate
+from ftrun.forward.compiling import compile_layers
+from ftrun.forward.scorer import Paths, Scorer
+from ftrun.forward.selection import choose_paths, why_not_varlen
+from ftrun.model import adapters
+from ftrun.model.layers import linear_layers
+from ftrun.model.loading import Placement
+from ftrun.model.opening import decoder_layers, open_model, unlearned_tokens
+from ftrun.planning.memory import LOGITS_IN_A_CHUNK
+from ftrun.ranks.group import Group
+from ftrun.training.passes import Passes
+from support import real, tiny
+from support.reference import summed_loss
+
+CPU = torch.device("cpu")
+FAST = Paths(flat=True, chunked_loss=True, fast_lora=True, shared_prefixes=True)
+chance = np.random.RandomState(0)
+EXAMPLES = [
+    (tokens := chance.randint(3, 300, length), np.where(np.arange(length) < length // 2, -100, tokens))
+    for length in (40, 3, 23)
+]
+# A prefix that reaches into the targets, a shorter one, one example that is all prefix, and a repeat.
+SHARING = [
+    *EXAMPLES,
+    *((tokens := np.append(EXAMPLES[0][0][:shared], chance.randint(3, 300, 6)), tokens) for shared in (30, 9)),
+    (EXAMPLES[2][0][:7], EXAMPLES[2][0][:7]),
+    EXAMPLES[1],
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = {}
+
+    def folder(architecture):
+        if architecture not in made:
+            made[architecture] = tiny.make_model(tmp_path_factory.mktemp(architecture), architecture)
+        return made[architecture]
+
+    return folder
+
+
+def build(folder, device=CPU, dtype=torch.float32, **given):
+    settings = Settings(**{"model_dir": folder, "method": "lora", "lora_dropout": 0} | given)
+    model = base = open_model(settings)
+    linear = set(linear_layers(base).values()) if settings.quantized else set()
+    if settings.uses_adapter:
+        model = adapters.add_adapter(base, settings, [])
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+    placement = Placement(
+        settings=settings, device=device, dtype=dtype, trainable_dtype=torch.float32, to_quantize=linear
+    )
+    placement.place(model, decoder_layers(base), lambda block: None)
+    return model.train(), Scorer(base, dtype)
+
+
+def gradients(model, loss):
+    return torch.cat(
+        [g.flatten() for g in torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+    )
+
+
+def probed(model, scorer, longest=40, device=CPU, budget=0):
+    @torch.no_grad()
+    def token_losses(examples):
+        batch = collate(examples, device, padded=not scorer.paths.flat, share_prefixes=scorer.paths.shared_prefixes)
+        return model.eval()(micro_batch=batch)["token_losses"]
+
+    return choose_paths(scorer, token_losses, EXAMPLES, longest, Group(device=device), budget)
+
+
+@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
+@pytest.mark.parametrize("architecture", sorted(tiny.ARCHITECTURES.keys() - {"mamba"}))
+def test_loss_and_gradients_are_the_stock_models(folders, monkeypatch, architecture, method):
+    monkeypatch.setitem(LOGITS_IN_A_CHUNK, "cpu", 320 * 7)
+    model, scorer = build(folders(architecture), method=method)
+    expected = sum(summed_loss(model, example) for example in SHARING)
+    expected_gradients = gradients(model, expected)
+    scorer.use(FAST)
+    for share, spared in ((False, 0), (True, 30 + 9 + 7 + 3)):
+        batch = collate(SHARING, CPU, padded=False, share_prefixes=share)
+        assert batch.input_ids.numel() == sum(batch.lengths) - spared
+        loss = model(micro_batch=batch)["loss"]
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+        assert (gradients(model, loss) - expected_gradients).norm() < 1e-4 * expected_gradients.norm()
+    assert bool(scorer.lora_layers) == (method == "qlora" or (method == "lora" and architecture != "gpt2"))
+
+
+@given(st.lists(st.lists(st.sampled_from([1, 2, 257]), min_size=2, max_size=6), min_size=1, max_size=8))
+@hypothesis_settings(derandomize=True, deadline=None)
+def test_each_distinct_prefix_is_computed_once(rows):
+    batch = collate([(np.array(row), np.array(row)) for row in rows], CPU, padded=False, share_prefixes=True)
+    prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    if len(set(prefixes)) > 0.95 * len(prefixes):
+        assert batch.spread is None and batch.input_ids.numel() == len(prefixes)
+        return
+    computed = [prefixes[place] for place in batch.distinct]
+    assert sorted(computed) == sorted(set(prefixes))
+    assert [computed[place] for place in batch.spread] == prefixes
+    assert batch.input_ids[0].tolist() == [prefix[-1] for prefix in computed]
+    assert batch.position_ids[0].tolist() == [len(prefix) - 1 for prefix in computed]
+    scored = [(*computed[place], target) for place, target in zip(batch.scored, batch.targets.tolist(), strict=True)]
+    assert scored == [prefix for prefix in prefixes if len(prefix) > 1]
+
+
+@pytest.mark.parametrize("dropout", [0.05, 0.5, 0.9])
+def test_dropout_drops_each_element_independently_at_its_rate(dropout):
+    torch.manual_seed(0)
+    ones = torch.ones(1000, 1000)
+    first, second = (lora.without(lora.draw_dropped(ones, dropout), ones) == 0 for _ in range(2))
+    assert first.float().mean().item() == pytest.approx(dropout, abs=2e-3)
+    for one, other in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert (one & other).float().mean().item() == pytest.approx(dropout**2, abs=2e-3)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_fast_dropout_has_the_right_gradients(monkeypatch, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr(lora, "draw_dropped", lambda like, dropout: torch.rand(like.shape) < dropout)
+    inputs, down, up = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5, 6), (2, 6), (4, 2))
+    )
+    weight = torch.randn(4, 6, dtype=torch.float64)
+    torch.manual_seed(0)
+    output = lora.LoraFunction.apply(inputs, down, up, weight, None, lambda same: same, 2.0, 0.25)
+    torch.manual_seed(0)
+    keep = torch.ones(10, 6)
+    keep = lora.drop_(keep, lora.draw_dropped(keep, 0.25)).view(2, 5, 6)
+    assert 0 < keep.mean() < 1
+    expected = inputs @ weight.T + 2.0 * (inputs * keep / 0.75) @ down.T @ up.T
+    torch.testing.assert_close(output, expected)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(y.square().sum(), (inputs, down, up)) for y in (output, expected)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_recomputing_repeats_the_dropout_mask(folders):
+    found = []
+    for recompute in (False, True):
+        model, scorer = build(folders("llama"), lora_dropout=0.3)
+        if recompute:
+            scorer.model.activation_checkpointing_enable({"use_reentrant": False})
+        scorer.use(FAST)
+        torch.manual_seed(1)
+        found.append(gradients(model, model(micro_batch=collate(EXAMPLES, CPU, padded=False))["loss"]))
+    torch.testing.assert_close(*found)
+
+
+def test_the_probe_keeps_every_path_that_agrees(folders):
+    assert probed(*build(folders("mistral"))) == FAST
+
+
+def attend_across_examples(monkeypatch):
+    def across(*arguments, example_lengths, **options):
+        return attention.flat_attention(*arguments, example_lengths=[sum(example_lengths)], **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.FLAT, across)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_the_probe_allows_rounding_and_no_attention_across_examples(
+    folders, monkeypatch, architecture, dtype
+):
+    built = build(folders(architecture), dtype=dtype)
+    assert probed(*built) == FAST
+    attend_across_examples(monkeypatch)
+    assert not probed(*built).flat
+
+
+@pytest.mark.slow
+def test_on_real_weights_in_bf16_the_probe_does_the_same(monkeypatch):
+    model, scorer = build(real.model_folder(), dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= 0.02
+    lines = real.ROWS.read_text().splitlines()
+    rows = list(map(np.array, AutoTokenizer.from_pretrained(real.model_folder())(lines)["input_ids"]))
+    for start in range(0, 21, 3):
+        monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows[start : start + 3]])
+        assert probed(model, scorer) == FAST
+    attend_across_examples(monkeypatch)
+    assert not probed(model, scorer).flat
+
+
+def test_the_probe_catches_a_layer_that_mixes_examples(folders, capsys):
+    model, scorer = build(folders("llama"))
+    scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    assert probed(model, scorer) == replace(FAST, flat=False, shared_prefixes=False)
+    assert "Micro-batches are padded: the fast path's losses differed" in capsys.readouterr().err
+
+
+def test_the_probe_mixes_examples_even_if_all_rows_begin_alike(folders, monkeypatch):
+    model, scorer = build(folders("llama"))
+    scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    rows = [np.append(EXAMPLES[0][0], chance.randint(3, 300, 20)) for _ in range(3)]
+    monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows])
+    assert not probed(model, scorer).flat
+
+
+def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
+    model, scorer = build(folders("llama"))
+
+    def by_row_length(_module, _inputs, output):
+        return output * (1 if output.shape[:2].numel() in (43, 57) else 9)
+
+    scorer.model.model.layers[0].mlp.register_forward_hook(by_row_length)
+    assert probed(model, scorer) == replace(FAST, shared_prefixes=False)
+    assert "is computed for each: the fast path's losses differed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_lengths(folders, method):
+    model, scorer = build(folders("llama"), method=method)
+    scorer.use(FAST)
+    batches = [collate(SHARING[start:], CPU, padded=False, share_prefixes=True) for start in range(5)]
+    expected = [gradients(model, model(micro_batch=batch)["loss"]) for batch in batches]
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    assert compile_layers(scorer.model, {"torch_compile_backend": counter}, SimpleNamespace(engine="none"))
+    counts = []
+    for batch, wanted in zip(batches, expected, strict=True):
+        torch.testing.assert_close(gradients(model, model(micro_batch=batch)["loss"]), wanted)
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]
+
+
+def test_the_probe_catches_an_unknown_rule_for_logits(folders):
+    model, scorer = build(folders("granite"))
+    scorer.rule = type(scorer.rule)()
+    assert probed(model, scorer) == replace(FAST, chunked_loss=False)
+
+
+def test_a_window_that_only_the_mask_applies_keeps_long_examples_padded(tmp_path):
+    folder = tiny.make_model(tmp_path, "phimoe", sliding_window=24, num_local_experts=2)
+    assert not probed(*build(folder), longest=40).flat
+    assert probed(*build(folder), longest=20).flat
+
+
+def test_llama_4_is_padded_where_a_tokens_place_in_the_row_would_count(tmp_path):
+    sizes = {
+        "floor_scale": 50,
+        "attn_scale": 9.0,
+        "no_rope_layers": [0, 0],
+        "intermediate_size_mlp": 64,
+        "head_dim": 16,
+    }
+    model, scorer = build(tiny.make_model(tmp_path, "llama4_text", moe_layers=[], **sizes), method="full")
+    assert probed(model, scorer, budget=49).flat
+    assert not probed(model, scorer, budget=50).flat
+    losses = []
+    for flat in (False, True):
+        with scorer.using(Paths(flat=flat)):
+            losses.append(model(micro_batch=collate(EXAMPLES, CPU, padded=not flat))["token_losses"])
+    assert not torch.allclose(*losses, atol=1e-5), "the model no longer needs this exception"
+
+
+def test_names_are_those_of_pefts_adapter_files(folders):
+    config = LoraConfig(use_dora=True, modules_to_save=["norm"], trainable_token_indices=[1], target_modules=["q_proj"])
+    model = get_peft_model(open_model(Settings(model_dir=folders("llama"))), config)
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    assert adapters.trainable_parameters(model).keys() == expected.keys()
+    assert lora.plain_lora_layers(model, torch.float32) == []
+
+
+@pytest.mark.parametrize(
+    ("targets", "adapted"),
+    [
+        ("q_proj, v_proj", {"q_proj", "v_proj"}),
+        ({"gpt2": ["c_attn"], "^llama": ["up_proj"]}, {"up_proj"}),
+        ({"gpt2": ["c_attn"]}, {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}),
+    ],
+)
+def test_targets_come_from_a_list_or_a_map(folders, targets, adapted):
+    model, _ = build(folders("llama"), lora_targets=targets)
+    assert {name.split(".")[-3] for name in adapters.trainable_parameters(model)} == adapted
+
+
+@pytest.mark.parametrize(("targets", "message"), [("q_prj", "Did you mean q_proj"), ("lm_head", "output head")])
+def test_targets_that_cannot_be_adapted_are_refused(folders, targets, message):
+    with pytest.raises(UserError, match=message):
+        build(folders("qwen2"), lora_targets=targets)
+
+
+@pytest.mark.parametrize(
+    ("noise", "own_template", "expected"), [(0, True, {1}), (0.05, True, set()), (0.05, False, {1}), (9, False, set())]
+)
+def test_a_token_is_unlearned_if_its_row_is_another_reserved_ones(folders, noise, own_template, expected):
+    model = open_model(Settings(model_dir=folders("llama")))
+    rows = model.get_input_embeddings().weight.data
+    rows[0] = rows[50]
+    rows[1] = rows[0] + noise * rows[100]
+    trained_format = SimpleNamespace(stop_token_ids=[2], special_token_ids=[1], template_changed=not own_template)
+    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected
+    rows[2] = 0
+    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected | {2}
+
+
+def test_a_base_with_missing_weights_is_refused(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    file = tiny.make_model(tmp_path) / "model.safetensors"
+    save_file({name: weight.clone() for name, weight in load_file(file).items() if name != "model.norm.weight"}, file)
+    with pytest.raises(UserError, match=r"lacks 1 of the model's weights, such as model\.norm\.weight"):
+        open_model(Settings(model_dir=tmp_path))
+
+
+def test_a_flash_kernel_that_does_not_run_is_reported(folders):
+    _, scorer = build(folders("llama"), dtype=torch.bfloat16)
+    assert why_not_varlen(scorer, CPU).startswith("flash attention does not run here")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_on_cuda_the_fast_paths_give_the_stock_gradients(folders, architecture, method):
+    device = torch.device("cuda")
+    model, scorer = build(folders(architecture), device, torch.bfloat16, method=method)
+    paths = probed(model, scorer, device=device)
+    assert paths.flat and paths.chunked_loss and paths.shared_prefixes
+    assert paths.varlen_attention == (torch.cuda.get_device_capability()[0] >= 8)
+    expected = gradients(model.train(), model(micro_batch=collate(SHARING, device, padded=True))["loss"])
+    scorer.use(paths)
+    found = gradients(model, model(micro_batch=collate(SHARING, device, padded=False, share_prefixes=True))["loss"])
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_heaviest_micro_batch_is_tried_without_sharing_prefixes():
+    class Source(list):
+        lengths = np.array([30, 20, 10])
+
+    plan = SimpleNamespace(micro_batch_tokens=50, global_batch_size=8)
+    engine = SimpleNamespace(plan=plan, group=Group(), dtypes=dict, drop_gradients=list)
+    passes, tried = Passes(engine, SimpleNamespace(paths=FAST), None), []
+    passes.learn = lambda share, **_: tried.extend(batch.input_ids.numel() for batch in share.micro_batches)
+    passes.try_heaviest(Source((np.ones(length, int),) * 2 for length in Source.lengths))
+    assert tried == [2, 50]

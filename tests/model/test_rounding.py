@@ -1,0 +1,43 @@
+"""Computing in fp32 on 16-bit weights, and the switch for TF32."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ftrun.model import rounding
+from support import tiny
+from support.command import run
+
+IDS = torch.arange(3, 43).view(2, 20)
+
+
+@pytest.mark.parametrize("architecture", sorted(tiny.ARCHITECTURES))
+def test_a_bf16_model_computes_as_its_fp32_copy_does(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(rounding, "WIDENED_AT_ONCE", 5000)
+    model = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, architecture), dtype=torch.bfloat16)
+    expected = rounding.stock_losses(copy.deepcopy(model).float(), IDS, IDS)
+    noise = rounding.rounding_noise(model, lambda: rounding.stock_losses(model, IDS, IDS), torch.bfloat16)
+    with rounding.fp32_arithmetic(model):
+        widened = rounding.stock_losses(model, IDS, IDS)
+    # Mamba casts its activations to its weights' type.
+    assert rounding.distance(widened, expected) < (1.0 if architecture == "mamba" else 0.3) * noise
+    assert 0.2 * noise < rounding.distance(rounding.stock_losses(model, IDS, IDS), expected) < 3 * noise
+    assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.launch
+def test_tf32_is_read_whichever_way_it_was_set():
+    script = """import torch
+from ftrun.rounding import uses_tf32
+cuda = torch.device("cuda")
+assert not uses_tf32(cuda)
+torch.backends.fp32_precision = "tf32"
+assert uses_tf32(cuda) and not uses_tf32(torch.device("cpu"))
+torch.backends.cuda.matmul.allow_tf32 = False
+assert not uses_tf32(cuda)
+torch.backends.cuda.matmul.allow_tf32 = True
+assert uses_tf32(cuda)"""
+    run([sys.executable, "-c", script])

@@ -1,0 +1,98 @@
+"""The real Hub client against a stand-in server."""
+
+import shlex
+from threading import Thread
+
+import pytest
+from huggingface_hub import constants
+
+from ftrun.cli import main
+from ftrun.errors import FtrunError, UserError
+from ftrun.publishing import check_destination, deliver, verify
+from ftrun.publishing.sending import push_to_hub
+from ftrun.settings import Settings
+from support.hub_server import READ_TOKEN, TOKEN, Hub
+from support.outputs import MODEL, OTHER_MODEL, make_output, write_files
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        # The client reads HF_ENDPOINT and its other variables once, on import.
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(output_dir=str(make_output(tmp_path / "output")), hub_repo="org/tuned")
+
+
+def model_in(hub, repo="org/tuned"):
+    return {name: data for name, data in hub.repos[repo].items() if name not in (".gitattributes", "manifest.json")}
+
+
+def test_a_push_is_private_and_one_commit_and_is_not_repeated(hub, settings):
+    write_files(settings.local_output, {"checkpoints/step-1/state": b""})
+    check_destination(settings, ours=True)
+    deliver(settings)
+    deliver(settings)
+    assert (model_in(hub), hub.private["org/tuned"], hub.commits) == (MODEL, True, 1)
+    assert verify("hf://org/tuned") == []
+    hub.repos["org/tuned"]["model-00001-of-00002.safetensors"] = b"FIRST SHARD"
+    assert verify("hf://org/tuned") == ["model-00001-of-00002.safetensors has changed: its SHA-256 differs."]
+
+
+def test_the_saved_login_is_used_and_a_bare_name_is_the_users(hub, settings, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "token").write_text(TOKEN)
+    assert main(["publish", settings.output_dir, "hf://tuned", "--no-hub-private"]) == 0
+    assert (model_in(hub, "me/tuned"), hub.private["me/tuned"]) == (MODEL, False)
+
+
+def test_another_run_needs_overwrite_and_leaves_no_stale_shard(hub, settings, tmp_path):
+    deliver(settings)
+    other = make_output(tmp_path / "other", OTHER_MODEL, "run-2")
+    with pytest.raises(UserError, match="--overwrite"):
+        push_to_hub(other, "org/tuned")
+    push_to_hub(other, "org/tuned", overwrite=True)
+    assert model_in(hub) == OTHER_MODEL
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [("", "needs a token"), ("hf_wrong", "refused"), (READ_TOKEN, "refused")]
+)
+def test_a_token_that_cannot_push_fails_before_training(hub, settings, monkeypatch, token, message):
+    hub.repos["org/tuned"], hub.private["org/tuned"] = {}, True
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UserError, match=message) as failure:
+        check_destination(settings, ours=True)
+    assert "hf_" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "private", "message"), [({}, False, "is public"), ({"model.safetensors": b""}, True, "did not push")]
+)
+def test_an_unfit_repository_fails_before_training(hub, settings, files, private, message):
+    hub.repos["org/tuned"], hub.private["org/tuned"] = files, private
+    with pytest.raises(UserError, match=message):
+        check_destination(settings, ours=True)
+
+
+def test_after_a_failed_push_the_given_command_sends_no_weights_twice(hub, settings):
+    hub.refuse_commits = True
+    with pytest.raises(FtrunError, match="Storage limit") as failure:
+        deliver(settings)
+    hub.refuse_commits = False
+    assert main(shlex.split(str(failure.value).splitlines()[-1])[1:]) == 0
+    assert (model_in(hub), hub.uploads) == (MODEL, 2)
