@@ -48,7 +48,7 @@ def run_rank(off: list[str], flags: list[str]) -> None:
 
     def resharding(*arguments: Any) -> Any:
         estimate = fastest(*arguments)
-        return type(estimate)(estimate.shape, estimate.settings, replace(estimate.layout, keep_gathered=False))
+        return type(estimate)(estimate.shape, estimate.settings, replace(estimate.strategy, keep_gathered=False))
 
     if "keep_gathered" in off:
         choice.fastest = resharding

@@ -19,7 +19,7 @@ DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 WITHOUT_BF16 = re.compile(r"[PV]100|T4\b|P40?\b|GTX|RTX.?20\d0(?!.*ADA)|TITAN|QUADRO", re.IGNORECASE)
-# The driver keeps a little of every card, and error correction a sixteenth of these.
+# The driver reserves about 2% of every card. On these, ECC takes another sixteenth.
 WITH_ECC_IN_MEMORY = re.compile(r"\b(T4|L4|L40S?|A10G?|A40)\b", re.IGNORECASE)
 FAST_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 ASK_TORCH = (
@@ -57,27 +57,26 @@ def parse_hardware(text: str) -> Hardware:
     name, nodes, size = match["name"], int(match["nodes"] or 1), int(float(match["size"]) * GIB)
     if name.lower() == "cpu":
         return Hardware(device="cpu", nodes=nodes, device_bytes=size, host_bytes=size)
+    host_unit = 1024 * GIB if match["unit"] in ("T", "t") else GIB
     return Hardware(
         device="cuda",
         nodes=nodes,
         devices_per_node=int(match["count"] or 1),
         device_bytes=int(size * (0.92 if WITH_ECC_IN_MEMORY.search(name) else 0.98)),
-        host_bytes=int(float(match["host"]) * GIB * (1024 if match["unit"] in "Tt" else 1)) if match["host"] else None,
+        host_bytes=int(float(match["host"]) * host_unit) if match["host"] else None,
         fast_bf16=not WITHOUT_BF16.search(name),
         name=name,
     )
 
 
-def detect_hardware(nodes: int = 1) -> Hardware:
-    """This node, taken to be like the others. Creates no CUDA context, so the caller holds no GPU memory."""
+def detect_hardware(nodes: int = 1, smi_gpus: list[Gpu] | None = None) -> Hardware:
+    """This node, taken to be like the others. Creates no CUDA context, so the caller holds no GPU memory.
+
+    `smi_gpus` is the result of `gpus_from_nvidia_smi`, if the caller has it: the query can take seconds.
+    """
     if nodes == 1:
         nodes = slurm_number("SLURM_STEP_NUM_NODES") or slurm_number("SLURM_JOB_NUM_NODES") or 1
-    return with_gpus(replace(host_hardware(), nodes=nodes), visible_gpus())
-
-
-def guess_hardware() -> Hardware:
-    """Quick, as it imports no torch, and so blind to any GPU that nvidia-smi does not describe."""
-    return with_gpus(host_hardware(), gpus_from_nvidia_smi(None))
+    return with_gpus(replace(host_hardware(), nodes=nodes), visible_gpus(smi_gpus))
 
 
 def with_gpus(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
@@ -99,15 +98,15 @@ def host_hardware() -> Hardware:
     return Hardware(device="cpu", device_bytes=free, host_bytes=free, fast_bf16=fast_bf16, cores=usable_cores())
 
 
-def visible_gpus() -> list[Gpu]:
+def visible_gpus(smi_gpus: list[Gpu] | None) -> list[Gpu]:
     import torch
 
     count = torch.cuda.device_count()
     if not count:
         return []
-    gpus = gpus_from_nvidia_smi(count)
-    if len(gpus) == count:
-        return gpus
+    gpus = gpus_from_nvidia_smi() if smi_gpus is None else smi_gpus
+    if len(gpus) >= count:
+        return gpus[:count]
     # MIG slices, AMD cards and images without nvidia-smi: a child's context goes when it exits.
     child = subprocess.run([sys.executable, "-c", ASK_TORCH], capture_output=True, text=True, check=False)
     if child.returncode:
@@ -116,19 +115,24 @@ def visible_gpus() -> list[Gpu]:
     return [Gpu(*values) for values in json.loads(child.stdout.splitlines()[-1])]
 
 
-def gpus_from_nvidia_smi(count: int | None) -> list[Gpu]:
-    """The first `count` cards of CUDA_VISIBLE_DEVICES, or fewer if nvidia-smi cannot describe them all."""
+def gpus_from_nvidia_smi() -> list[Gpu]:
+    """The cards of CUDA_VISIBLE_DEVICES, up to the first that nvidia-smi cannot describe. Imports no torch."""
     query = "--query-gpu=index,uuid,name,memory.free,compute_cap,mig.mode.current"
     try:
         table = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True, timeout=30)
         rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
-        return [
-            Gpu(name, int(free) * MIB, float(capability) >= 8)
-            for wanted in map(str.strip, visible.split(",")[:count])
-            for index, uuid, name, free, capability, mig in rows
-            if wanted and (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
-        ]
+        gpus = []
+        for wanted in map(str.strip, visible.split(",")):
+            matches = [
+                Gpu(name, int(free) * MIB, float(capability) >= 8)
+                for index, uuid, name, free, capability, mig in rows
+                if wanted and (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
+            ]
+            if len(matches) != 1:
+                break
+            gpus += matches
+        return gpus
     except (OSError, subprocess.SubprocessError, ValueError):
         return []
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ftrun import UserError, load_settings
-from ftrun.launching.slurm.step import spread
+from ftrun.launching.slurm.step import train_on_allocation
 from ftrun.ranks import cluster
 
 POD = {"PET_NNODES": "3", "PET_NODE_RANK": "2", "PET_MASTER_ADDR": "job-node-0-0.job", "PET_MASTER_PORT": "29400"}
@@ -115,12 +115,12 @@ def test_uneven_tasks_are_refused():
     ],
 )
 def test_train_is_not_spread_where_it_has_its_place(environ, given):
-    assert spread(load_settings(environ={}, **given), environ) is None
+    assert train_on_allocation(load_settings(environ={}, **given), environ) is None
 
 
 def test_more_nodes_than_the_allocation_are_refused():
     with pytest.raises(UserError, match="this Slurm job has 3"):
-        spread(load_settings(environ={}, nodes=4), BATCH)
+        train_on_allocation(load_settings(environ={}, nodes=4), BATCH)
 
 
 def test_the_example_trainjob_has_valid_settings_and_time_to_save():

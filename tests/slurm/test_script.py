@@ -140,7 +140,7 @@ def test_the_warning_leaves_a_short_job_time_to_train(capfd):
     ],
 )
 def test_a_secret_is_refused_and_not_repeated(values):
-    request = submit.Request(submission := asked(**values), submission.for_training(), [])
+    request = submit.JobRequest(submission := asked(**values), submission.for_training(), [])
     with pytest.raises(UserError, match="would be written") as refusal:
         request.script(["settings.yaml"], {"AWS_SECRET_ACCESS_KEY": "dummy-secret-key"})
     assert "dummy" not in str(refusal.value) and "abc" not in str(refusal.value)
@@ -148,7 +148,7 @@ def test_a_secret_is_refused_and_not_repeated(values):
 
 def test_reading_a_secret_in_a_set_up_line_is_allowed():
     lines = ['export HF_TOKEN="$(cat ~/token)"', "export TOKENIZERS_PARALLELISM=false"]
-    request = submit.Request(submission := asked(setup=lines, pad_token="<padding>"), submission.for_training(), [])
+    request = submit.JobRequest(submission := asked(setup=lines, pad_token="<padding>"), submission.for_training(), [])
     assert "\n".join(lines) in request.script(["settings.yaml"], {"FTRUN_PAD_TOKEN": "<padding>"})
 
 

@@ -4,16 +4,15 @@ import argparse
 import json
 import os
 import shlex
-from typing import TYPE_CHECKING
 
 from ftrun.console import counted, size
+from ftrun.launching.command import launcher_command, topology_of, worker_flags
 from ftrun.model import hub_kernels
+from ftrun.planning import Hardware, Plan, detect_hardware, parse_hardware, plan_as_dict
+from ftrun.ranks import cluster
 from ftrun.settings import Settings
 from ftrun.settings.checks import check_inputs, warn_of_ignored
 from ftrun.settings.flags import add_settings, settings_from
-
-if TYPE_CHECKING:
-    from ftrun.planning import Hardware, Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,25 +30,23 @@ def run(arguments: argparse.Namespace) -> int:
     hub_kernels.choose(settings.hub_kernels, runs_model=False)
 
     from ftrun.launching.preview import plan_job
-    from ftrun.planning import detect_hardware, parse_hardware, plan_as_dict
-    from ftrun.ranks import cluster
 
     if arguments.hardware is None:
         settings = cluster.with_cluster(settings, os.environ)
         hardware = detect_hardware(settings.nodes or 1)
     else:
         hardware = parse_hardware(arguments.hardware)
-    job = plan_job(settings, hardware)
-    command = shlex.join(job.command)
+    plan, steps = plan_job(settings, hardware)
+    command = shlex.join(launcher_command(settings, topology_of(plan), hardware.cores) + worker_flags(settings, plan))
     if arguments.json:
-        print(json.dumps(plan_as_dict(job.plan) | {"steps": job.steps, "command": command}, indent=2))
+        print(json.dumps(plan_as_dict(plan) | {"steps": steps, "command": command}, indent=2))
         return 0
-    for label, text in [*rows(job.plan, settings, hardware, job.steps), ("command", command)]:
+    for label, text in [*rows(plan, settings, hardware, steps), ("command", command)]:
         print(f"{label:15}{text}")
     return 0
 
 
-def rows(plan: "Plan", settings: Settings, hardware: "Hardware", steps: int | None) -> list[tuple[str, str]]:
+def rows(plan: Plan, settings: Settings, hardware: Hardware, steps: int | None) -> list[tuple[str, str]]:
     devices = f"{hardware.devices_per_node} x {hardware.name}" if plan.device == "cuda" else "a CPU"
     unit = "a GPU" if plan.device == "cuda" else "a rank"
     gathered = ", weights kept gathered" if plan.keep_gathered else ""

@@ -1,7 +1,7 @@
 """Writes docs/settings.md from the settings' definition: `make docs`."""
 
 from ftrun.launching.slurm.settings import SlurmSettings
-from ftrun.settings.definition import GROUPS, Group
+from ftrun.settings.definition import GROUPS, SettingsSection
 from ftrun.settings.flags import default_of, metavar_of
 from ftrun.settings.sources import extra
 
@@ -26,7 +26,7 @@ Flags beat the environment, which beats YAML; ftrun prints each YAML value that 
 
 def page() -> str:
     lines = [INTRODUCTION]
-    groups: list[type[Group]] = [*GROUPS, SlurmSettings]
+    groups: list[type[SettingsSection]] = [*GROUPS, SlurmSettings]
     for group in groups:
         lines += [f"## {group.__doc__}", "", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in group.model_fields.items():

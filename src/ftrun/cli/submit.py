@@ -8,7 +8,7 @@ from ftrun.model import hub_kernels
 from ftrun.settings import GROUPS
 from ftrun.settings.checks import check_inputs
 from ftrun.settings.flags import add_settings, flags_given
-from ftrun.settings.sources import load
+from ftrun.settings.sources import as_flags, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     request = submit.checked(submission, may_write=not arguments.print)
     if arguments.print:
-        print(submit.printable_script(request, environ), end="")
+        # No settings file is written, so the script holds them as flags.
+        print(request.script(as_flags(request.settings), environ), end="")
     else:
         job, script, log = submit.submit(request, environ)
         print(f"Script: {script}\nLog:    {log}\n{job}")

@@ -17,9 +17,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     from ftrun import train
     from ftrun.job import finishing
-    from ftrun.launching.slurm.step import spread
+    from ftrun.launching.slurm.step import train_on_allocation
 
-    if (code := spread(settings, os.environ)) is not None:
+    if (code := train_on_allocation(settings, os.environ)) is not None:
         return code
     print(finishing.closing_lines(settings, train(settings)))
     return 0

@@ -13,8 +13,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from ftrun.console import counted, size
-from ftrun.doctor.children import Ranks, answer_of, given_ranks, local_ranks, run_trial
-from ftrun.doctor.findings import Finding, Status
+from ftrun.doctor.children import TrialRanks, given_ranks, local_ranks, output_of, run_trial
+from ftrun.doctor.findings import Finding, Verdict
 from ftrun.errors import FtrunError
 from ftrun.hardware import GIB, Hardware, detect_hardware, host_hardware, slurm_number
 from ftrun.ranks.cluster import in_step
@@ -52,8 +52,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
         fix = "Install a PyTorch build that matches the driver that `nvidia-smi` shows."
         hardware, devices = host_hardware(), [Finding("devices", "problem", str(problem).partition("\n")[0], fix)]
     ranks = given_ranks(settings, hardware)
-    # The other ranks are waiting, so they meet before anything slow; one process a node checks the node.
-    meeting = check_all_reduce(ranks, settings, hardware)
+    # The other ranks are waiting, so the all-reduce comes before anything slow. One process checks each node.
+    all_reduce = check_all_reduce(ranks, settings, hardware)
     if ranks.first_on_node:
         yield from versions
         yield from devices or check_devices(hardware)
@@ -62,8 +62,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield from check_disks(settings)
         yield from check_s3(settings)
         yield check_slurm()
-    if ranks.first_on_node or meeting.status == "problem":
-        yield meeting
+    if ranks.first_on_node or all_reduce.status == "problem":
+        yield all_reduce
 
 
 def check_versions() -> Iterator[Finding]:
@@ -73,11 +73,8 @@ def check_versions() -> Iterator[Finding]:
         name, extra = requirement.name, requirement.marker is not None
         if extra and f'extra == "{name}"' not in str(requirement.marker):
             continue
-        fix = (
-            f"pip install '{name}=={TESTED[name]}'"
-            if name in TESTED
-            else f"pip install '{name}{requirement.specifier}'"
-        )
+        wanted = f"=={TESTED[name]}" if name in TESTED else requirement.specifier
+        fix = f"pip install '{name}{wanted}'"
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -103,7 +100,7 @@ def check_devices(hardware: Hardware) -> Iterator[Finding]:
             yield Finding("devices", "ok", f"{gpus}; {host}")
     elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         try:
-            cards = len(re.findall(r"^GPU \d", answer_of(["nvidia-smi", "-L"]), re.MULTILINE))
+            cards = len(re.findall(r"^GPU \d", output_of(["nvidia-smi", "-L"]), re.MULTILINE))
             fix = "Install a CUDA build of PyTorch, and check CUDA_VISIBLE_DEVICES."
             yield Finding("devices", "problem", f"the driver sees {counted(cards, 'GPU')}, PyTorch none; {host}", fix)
         except FtrunError as problem:
@@ -120,17 +117,16 @@ def check_devices(hardware: Hardware) -> Iterator[Finding]:
 def check_library(name: str, settings: Settings) -> Finding:
     check = {"bitsandbytes": "4-bit", "deepspeed": "ZeRO-3"}[name]
     if name == "deepspeed" and find_spec(name) is None:
-        status: Status = "problem" if (settings.profile or "").startswith("zero3") else "note"
-        return Finding(
-            check, status, "DeepSpeed is not installed", "For the zero3 profiles: pip install '.[deepspeed]'"
-        )
+        status: Verdict = "problem" if (settings.profile or "").startswith("zero3") else "note"
+        fix = "For the zero3 profiles: pip install '.[deepspeed]'"
+        return Finding(check, status, "DeepSpeed is not installed", fix)
     try:
         return Finding(check, "ok", run_trial(name, local_ranks(1), TRIAL_SECONDS))
     except FtrunError as problem:
         return Finding(check, "problem", str(problem), LIBRARY_FIXES[name])
 
 
-def check_all_reduce(ranks: Ranks, settings: Settings, hardware: Hardware) -> Finding:
+def check_all_reduce(ranks: TrialRanks, settings: Settings, hardware: Hardware) -> Finding:
     if ranks.total == 1:
         return Finding("all-reduce", "note", "not run, as there is one rank")
     if hardware.device == "cuda" and len(ranks.here) > hardware.devices_per_node:
@@ -153,7 +149,7 @@ def check_shared_memory(hardware: Hardware) -> Finding:
     if free >= LEAST_ROOM:
         return Finding("shared memory", "ok", f"{size(free)} free")
     fix = "Give Docker --shm-size 8g, or mount an emptyDir with medium: Memory at /dev/shm in Kubernetes."
-    status: Status = "problem" if hardware.devices_per_node > 1 else "note"
+    status: Verdict = "problem" if hardware.devices_per_node > 1 else "note"
     return Finding("shared memory", status, f"{size(free)} free; NCCL needs more for several GPUs", fix)
 
 
@@ -208,16 +204,15 @@ def check_slurm() -> Finding:
     if not shutil.which("sbatch"):
         return Finding("Slurm", "note", "no sbatch on the PATH; only `ftrun submit` needs it")
     try:
-        version = answer_of(["sinfo", "--version"])
-        states = answer_of(["sinfo", "--noheader", "--format=%a"]).split()
+        version = output_of(["sinfo", "--version"])
+        states = output_of(["sinfo", "--noheader", "--format=%a"]).split()
     except FtrunError as problem:
         fix = "If this machine should submit jobs, check SLURM_CONF and `scontrol ping`."
         # Images often carry Slurm's commands and no cluster.
         return Finding("Slurm", "problem" if nodes or "SLURM_CONF" in os.environ else "note", str(problem), fix)
     if "up" not in states:
-        return Finding(
-            "Slurm", "problem", f"{version}, with no partition up", "See `sinfo`, and ask its administrator."
-        )
+        fix = "See `sinfo`, and ask its administrator."
+        return Finding("Slurm", "problem", f"{version}, with no partition up", fix)
     inside = f"; in an allocation of {counted(nodes, 'node')}" if nodes else ""
     if nodes > 1 and not in_step(os.environ):
         inside += ", of which `srun ftrun doctor` checks all"

@@ -20,12 +20,12 @@ PLACES = (
     (r"(?<![\w:/*])(/[\w.+@~-]+){2,}/([\w.+-]+)", r".../\2"),
 )
 
-Status = Literal["ok", "note", "problem"]
+Verdict = Literal["ok", "note", "problem"]
 
 
 class Finding(NamedTuple):
     check: str
-    status: Status
+    status: Verdict
     detail: str
     fix: str = ""
 

@@ -14,7 +14,7 @@ from ftrun.model import hub_kernels
 REPEATS = 5
 
 
-def device() -> torch.device:
+def local_device() -> torch.device:
     if not torch.cuda.device_count():
         return torch.device("cpu")
     # Slurm may show each task only its own GPU.
@@ -27,17 +27,17 @@ def require(holds: object, problem: str) -> None:
         raise RuntimeError(problem)
 
 
-def join_ranks(place: torch.device) -> str:
-    backend = "nccl" if place.type == "cuda" else "gloo"
+def join_ranks(device: torch.device) -> str:
+    backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(seconds=float(sys.argv[2])))
     return backend
 
 
 def all_reduce() -> str:
-    place = device()
-    backend, ranks = join_ranks(place), distributed.get_world_size()
-    mebibytes = 256 if place.type == "cuda" else 16
-    values = torch.full((mebibytes * 2**18,), distributed.get_rank() + 1.0, device=place)
+    device = local_device()
+    backend, ranks = join_ranks(device), distributed.get_world_size()
+    mebibytes = 256 if device.type == "cuda" else 16
+    values = torch.full((mebibytes * 2**18,), distributed.get_rank() + 1.0, device=device)
     distributed.all_reduce(values)
     require((values == ranks * (ranks + 1) / 2).all(), "the ranks' sum came out wrong")
     start = time.perf_counter()
@@ -55,36 +55,36 @@ def bitsandbytes() -> str:
     from bitsandbytes.nn import Linear4bit
 
     torch.manual_seed(0)
-    place, exact = device(), torch.nn.Linear(128, 128, bias=False)
+    device, exact = local_device(), torch.nn.Linear(128, 128, bias=False)
     packed = Linear4bit(128, 128, bias=False, compute_dtype=torch.float32, quant_type="nf4")
     packed.load_state_dict(exact.state_dict())
-    inputs, results = torch.randn(8, 128, device=place, requires_grad=True), []
-    for layer in (exact.to(place), packed.to(place)):
+    inputs, results = torch.randn(8, 128, device=device, requires_grad=True), []
+    for layer in (exact.to(device), packed.to(device)):
         outputs = layer(inputs)
         results.append(torch.cat([outputs.detach(), *torch.autograd.grad(outputs.sum(), inputs)]))
     error = float((results[1] - results[0]).norm() / results[0].norm())
     require(0 < error < 0.2, f"a 4-bit layer differs from the exact one by {error:.0%}")
-    return f"a 4-bit layer ran forward and backward on {place.type}"
+    return f"a 4-bit layer ran forward and backward on {device.type}"
 
 
 def deepspeed() -> str:
     import deepspeed
 
-    place, model = device(), torch.nn.Linear(16, 16)
+    device, model = local_device(), torch.nn.Linear(16, 16)
     # As in training: DeepSpeed's optional CPU extension would need a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(join_ranks(place))
+    deepspeed.init_distributed(join_ranks(device))
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     losses = []
     for _ in range(2):
-        loss = engine(torch.ones(1, 16, device=place)).square().mean()
+        loss = engine(torch.ones(1, 16, device=device)).square().mean()
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
     distributed.destroy_process_group()
     require(losses[1] < losses[0], "a ZeRO-3 step did not lower the loss")
-    return f"a ZeRO-3 step ran on {place.type}"
+    return f"a ZeRO-3 step ran on {device.type}"
 
 
 if __name__ == "__main__":

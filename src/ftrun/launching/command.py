@@ -5,49 +5,42 @@ import socket
 import sys
 from pathlib import Path
 
-from ftrun.planning.placement import Placement
 from ftrun.planning.plan import Plan
-from ftrun.planning.profiles import ENGINES, accelerate_file, deepspeed_file, read_mapping
-from ftrun.settings import PROFILES, Settings
+from ftrun.planning.profiles import ENGINES, accelerate_file, deepspeed_file, own_file, read_mapping
+from ftrun.planning.topology import Topology
+from ftrun.settings import Settings
 from ftrun.settings.sources import as_flags
 
 DEFAULT_HEAD_PORT = 29500
 
 
-def head_of(settings: Settings, nodes: int) -> tuple[str, int]:
-    if nodes > 1:
-        return settings.head_address or "HEAD_ADDRESS", settings.head_port or DEFAULT_HEAD_PORT
-    return "127.0.0.1", settings.head_port or free_port()
-
-
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
-def launch_command(settings: Settings, plan: Plan, cores: int, *, torchrun: bool = False) -> list[str]:
-    return [*launcher_command(settings, placement_of(plan), cores, torchrun=torchrun), *worker_flags(settings, plan)]
+def topology_of(plan: Plan) -> Topology:
+    return Topology(plan.profile, plan.world_size, plan.nodes, plan.reason)
 
 
-def placement_of(plan: Plan) -> Placement:
-    return Placement(plan.profile, plan.world_size, plan.nodes, plan.reason)
-
-
-def launcher_command(settings: Settings, placement: Placement, cores: int, *, torchrun: bool) -> list[str]:
-    """All but the worker's flags."""
-    profile, ranks, nodes, _ = placement
-    own_file = Path(settings.profile) if settings.profile and settings.profile not in PROFILES else None
-    address, port = head_of(settings, nodes)
-    if torchrun and not own_file:
+def launcher_command(settings: Settings, topology: Topology, cores: int) -> list[str]:
+    """Up to the worker's flags. In a Slurm job it is torchrun, unless the user has an Accelerate file."""
+    profile, ranks, nodes, _ = topology
+    own, port = own_file(settings), settings.head_port or DEFAULT_HEAD_PORT
+    address = settings.head_address or "HEAD_ADDRESS"
+    if nodes == 1:
+        address, port = "127.0.0.1", settings.head_port or free_port()
+    torchrun = "SLURM_JOB_ID" in os.environ and not own
+    if torchrun:
         launcher = [*program("torchrun", "torch.distributed.run"), "--nnodes", nodes]
         launcher += ["--nproc-per-node", ranks // nodes, "--node-rank", settings.node_rank or 0]
         launcher += ["--master-addr", address, "--master-port", port]
     else:
-        file = own_file or accelerate_file(profile)
+        file = Path(own) if own else accelerate_file(profile)
         launcher = [*program("accelerate", "accelerate.commands.accelerate_cli"), "launch", "--config_file", file]
         launcher += ["--num_processes", ranks, "--num_machines", nodes]
-        launcher += ["--num_cpu_threads_per_process", threads_per_rank(placement, cores)]
+        launcher += ["--num_cpu_threads_per_process", threads_per_rank(topology, cores)]
         if ENGINES[profile] != "none":
             launcher += ["--main_process_port", port]
         if nodes > 1:
@@ -60,8 +53,7 @@ def launcher_command(settings: Settings, placement: Placement, cores: int, *, to
             if name := config["deepspeed_config"].get("deepspeed_config_file"):
                 launcher += ["--deepspeed_config_file", deepspeed_file(name, file)]
     if nodes > 1:
-        conf = "--rdzv-conf" if torchrun and not own_file else "--rdzv_conf"
-        launcher += [conf, f"timeout={int(settings.join_timeout) + 60}"]
+        launcher += ["--rdzv-conf" if torchrun else "--rdzv_conf", f"timeout={int(settings.join_timeout) + 60}"]
     return [*map(str, launcher), "-m", "ftrun.worker"]
 
 
@@ -74,14 +66,14 @@ def worker_flags(settings: Settings, plan: Plan) -> list[str]:
         "micro_batch_tokens": plan.micro_batch_tokens,
         "recompute_layers": plan.recompute_layers,
     }
-    # These are the launcher's business, or done by the time that it starts.
-    spent = dict.fromkeys(("node_rank", "head_address", "head_port", "gradient_checkpointing"))
-    return as_flags(settings.model_copy(update=choices | spent | {"rebuild_cache": False}))
+    # The launcher takes the rendezvous, recompute_layers replaces gradient_checkpointing, and the cache is built.
+    unset = dict.fromkeys(("node_rank", "head_address", "head_port", "gradient_checkpointing"))
+    return as_flags(settings.model_copy(update=choices | unset | {"rebuild_cache": False}))
 
 
-def threads_per_rank(placement: Placement, cores: int) -> str:
+def threads_per_rank(topology: Topology, cores: int) -> str:
     """Both launchers would give every rank one thread."""
-    return os.environ.get("OMP_NUM_THREADS") or str(max(1, cores * placement.nodes // placement.ranks))
+    return os.environ.get("OMP_NUM_THREADS") or str(max(1, cores * topology.nodes // topology.ranks))
 
 
 def program(script: str, module: str) -> list[object]:

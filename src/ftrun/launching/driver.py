@@ -3,27 +3,26 @@
 import os
 import shlex
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from ftrun import console
 from ftrun.errors import FtrunError, Stopped, UserError
+from ftrun.hardware import gpus_from_nvidia_smi
 from ftrun.job import finishing
 from ftrun.job.job import Job, open_job, planner_for, remember_out_of_memory
 from ftrun.job.lock import claimed
 from ftrun.job.preflight import announce, check_job, check_settings
-from ftrun.launching.command import DEFAULT_HEAD_PORT, placement_of, worker_flags
+from ftrun.launching.command import DEFAULT_HEAD_PORT, topology_of, worker_flags
 from ftrun.launching.launcher import Launcher
-from ftrun.launching.supervisor import Ending, Supervisor
+from ftrun.launching.signals import handling_stop_signals
+from ftrun.launching.supervisor import Supervisor
 from ftrun.model.files import model_folder
 from ftrun.planning import Hardware, detect_hardware, plan_as_dict
 from ftrun.ranks import cluster
 from ftrun.ranks.control import Failure
-from ftrun.ranks.rank import stop_signals
 from ftrun.settings import Settings
 
 OUT_OF_MEMORY_RESTARTS = 5
@@ -36,7 +35,7 @@ class StopRequests:
         self.reason: str | None = None
         self.launched = self.interrupted = False
 
-    def __call__(self, number: int, _frame: Any) -> None:
+    def __call__(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT and self.interrupted:
             raise KeyboardInterrupt
         self.interrupted |= number == signal.SIGINT
@@ -48,30 +47,20 @@ class StopRequests:
             with suppress(OSError, RuntimeError):  # the terminal is gone, or was being written to
                 console.say(f"{self.reason}: stopping after this step, with a checkpoint.{hint}")
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        # Only the main thread may handle signals; a caller in another one keeps its own.
-        numbers = stop_signals() if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
 
 def train(settings: Settings) -> finishing.Result:
     started, requests = time.time(), StopRequests()
     settings = cluster.with_cluster(settings, os.environ)
     first_node = not settings.node_rank
-    with requests.listening():
+    with handling_stop_signals(requests):
         check_settings(settings)
         model_folder(settings)
+        smi_gpus = gpus_from_nvidia_smi()
         with (
             claimed(settings) if first_node else nullcontext(),
-            Launcher.ahead_of_plan(settings) or nullcontext() as waiting,
+            Launcher.ahead_of_plan(settings, smi_gpus) or nullcontext() as waiting,
         ):
-            hardware = replace(detect_hardware(), nodes=settings.nodes or 1)
+            hardware = replace(detect_hardware(smi_gpus=smi_gpus), nodes=settings.nodes or 1)
             job = open_job(settings, planner_for(hardware), sees_output=first_node)
             if job.start.exported and job.plan.nodes == 1:
                 return finishing.deliver_only(settings, job.start.exported)
@@ -95,31 +84,30 @@ def with_head(job: Job) -> Job:
 def launch_until_ended(
     job: Job, hardware: Hardware, requests: StopRequests, started: float, waiting: Launcher | None
 ) -> None:
-    settings, plan = job.settings, job.plan
+    settings = job.settings
     restarts = shrinks = 0
     reason = None
     while True:
-        if waiting and not waiting.suits(placement_of(plan), hardware):
+        if waiting and not waiting.suits(topology_of(job.plan), hardware):
             waiting.close()
             waiting = None
-        with waiting or Launcher(settings, placement_of(plan), hardware) as launcher:
+        with waiting or Launcher(settings, topology_of(job.plan), hardware) as launcher:
             waiting = None
-            ending = run(launcher, replace(job, plan=plan), requests, {"started": started, "restart_reason": reason})
-        if ending.outcome == "stopped":
-            raise Stopped(ending.message)
-        if (failure := ending.failure) is None:
+            failure = run(launcher, job, requests, {"started": started, "restart_reason": reason})
+        if failure is None:
             return
         reason = failure.message
         if not settings.node_rank:
-            replace(job, plan=plan).record_failure(reason)
-        smaller = remember_out_of_memory(settings, plan) if failure.kind == "out_of_memory" else None
+            job.record_failure(reason)
+        smaller = remember_out_of_memory(settings, job.plan) if failure.kind == "out_of_memory" else None
         if requests.reason and (smaller or failure.kind == "lost"):
             raise Stopped(f"{reason}\nA stop was asked for. The same command goes on from the last checkpoint.")
         if smaller and shrinks < OUT_OF_MEMORY_RESTARTS:
-            shrinks, plan = shrinks + 1, smaller
+            shrinks += 1
+            job = replace(job, plan=smaller)
             console.warn(
                 f"{reason}\nRestarting from the last checkpoint, if any, with micro-batches of "
-                f"{plan.micro_batch_tokens} tokens and {plan.recompute_layers} layers recomputed. "
+                f"{smaller.micro_batch_tokens} tokens and {smaller.recompute_layers} layers recomputed. "
                 "The result is the same."
             )
         elif failure.kind in ("lost", "crash") and restarts < settings.max_restarts:
@@ -129,13 +117,13 @@ def launch_until_ended(
             raise error_for(failure)
 
 
-def run(launcher: Launcher, job: Job, requests: StopRequests, facts: dict[str, Any]) -> Ending:
+def run(launcher: Launcher, job: Job, requests: StopRequests, facts: dict[str, Any]) -> Failure | None:
     settings, plan = job.settings, job.plan
     flags = worker_flags(settings, plan)
     print(f"Profile: {plan.profile}\nCommand: {shlex.join(launcher.command + flags)}", flush=True)
     launcher.control.instruct(facts | {"flags": flags, "plan": plan_as_dict(plan)})
     try:
-        return Supervisor(settings=settings, plan=plan, launcher=launcher, stop_reason=lambda: requests.reason).run()
+        return Supervisor(settings, plan, launcher, stop_reason=lambda: requests.reason).run()
     except KeyboardInterrupt:
         launcher.close()
         if not settings.node_rank:

@@ -1,4 +1,4 @@
-"""The launcher as a process. Its ranks import the libraries and then wait to be told the plan."""
+"""`accelerate launch` or torchrun as a child process. Its ranks import the libraries, then wait for the plan."""
 
 import os
 import subprocess
@@ -12,12 +12,12 @@ from typing import Self
 import psutil
 
 from ftrun.errors import UserError
-from ftrun.hardware import Hardware, guess_hardware
+from ftrun.hardware import Gpu, Hardware, host_hardware, with_gpus
 from ftrun.launching.command import launcher_command, threads_per_rank
 from ftrun.model import hub_kernels
-from ftrun.planning.placement import Placement, placements
 from ftrun.planning.profiles import with_own_profile
-from ftrun.ranks import cluster, control
+from ftrun.planning.topology import Topology, topologies
+from ftrun.ranks import control
 from ftrun.ranks.control import Control
 from ftrun.ranks.rank import die_with_parent
 from ftrun.settings import Settings
@@ -29,20 +29,21 @@ A_DAY = "86400"
 class Launcher(ExitStack):
     """Closing it leaves no process behind."""
 
-    def __init__(self, settings: Settings, placement: Placement, hardware: Hardware) -> None:
+    def __init__(self, settings: Settings, topology: Topology, hardware: Hardware) -> None:
         super().__init__()
-        self.placement, self.device = placement, hardware.device
-        self.command = launcher_command(settings, placement, hardware.cores, torchrun=cluster.uses_torchrun(os.environ))
+        self.topology, self.device = topology, hardware.device
+        self.command = launcher_command(settings, topology, hardware.cores)
         self.control = self.enter_context(Control.created())
         # Not the log itself, as a run that is refused leaves nothing in the output folder.
-        self.noise, self.noise_copied = self.enter_context(tempfile.TemporaryFile("a+b")), 0  # noqa: SIM115
+        self.stderr = self.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        self.stderr_copied = 0
         sys.stdout.flush()
         self.process = psutil.Popen(
-            [*quicker(self.command), *as_flags(settings)],
-            env=self.environment(settings, threads_per_rank(placement, hardware.cores)),
+            [*with_direct_launch(self.command), *as_flags(settings)],
+            env=self.environment(settings, threads_per_rank(topology, hardware.cores)),
             stdin=subprocess.DEVNULL,
             stdout=2,
-            stderr=2 if settings.verbose else self.noise,
+            stderr=2 if settings.verbose else self.stderr,
             start_new_session=True,  # the terminal's Ctrl-C is for this process alone
             preexec_fn=die_with_parent(),
         )
@@ -50,24 +51,25 @@ class Launcher(ExitStack):
         self.callback(self.end)
 
     @classmethod
-    def ahead_of_plan(cls, settings: Settings) -> Self | None:
+    def ahead_of_plan(cls, settings: Settings, smi_gpus: list[Gpu]) -> Self | None:
         """For the likeliest profile, so that the ranks' imports overlap planning and tokenising."""
         if (settings.nodes or 1) > 1:
             return None
-        hardware = guess_hardware()
+        hardware = with_gpus(host_hardware(), smi_gpus)  # a guess, which spares importing torch first
         try:
-            return cls(settings, placements(with_own_profile(settings), hardware)[0], hardware)
+            return cls(settings, topologies(with_own_profile(settings), hardware)[0], hardware)
         except UserError:  # the plan will say why, knowing the hardware better
             return None
 
-    def suits(self, placement: Placement, hardware: Hardware) -> bool:
-        same = self.placement._replace(reason=placement.reason) == placement and self.device == hardware.device
+    def suits(self, topology: Topology, hardware: Hardware) -> bool:
+        same = self.topology._replace(reason=topology.reason) == topology and self.device == hardware.device
         return same and self.process.poll() is None
 
     def environment(self, settings: Settings, threads: str) -> dict[str, str]:
         # Huge pages spare CPU ranks a page fault for every 4 KB of activations.
         environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if self.device == "cpu" else {}
-        environment |= {key: value for key, value in without_settings(os.environ).items() if key[:4] != "PET_"}
+        inherited = without_settings(os.environ)
+        environment |= {key: value for key, value in inherited.items() if not key.startswith("PET_")}
         return environment | {
             control.VARIABLE: str(self.control.folder),
             hub_kernels.VARIABLE: str(int(settings.hub_kernels)),  # ranks import before they get their flags
@@ -77,10 +79,11 @@ class Launcher(ExitStack):
             "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": A_DAY,
         }
 
-    def copy_noise_to(self, log: Path) -> None:
-        size = os.fstat(self.noise.fileno()).st_size
-        if size > self.noise_copied:
-            new, self.noise_copied = os.pread(self.noise.fileno(), size - self.noise_copied, self.noise_copied), size
+    def copy_stderr_to(self, log: Path) -> None:
+        size = os.fstat(self.stderr.fileno()).st_size
+        if size > self.stderr_copied:
+            new = os.pread(self.stderr.fileno(), size - self.stderr_copied, self.stderr_copied)
+            self.stderr_copied = size
             with suppress(OSError), log.open("ab") as file:  # a full disk is for the ranks to report
                 file.write(new)
 
@@ -103,7 +106,7 @@ class Launcher(ExitStack):
         self.process.wait()
 
 
-def quicker(command: list[str]) -> list[str]:
+def with_direct_launch(command: list[str]) -> list[str]:
     """`accelerate-launch` is `accelerate launch` without the seconds spent importing every other subcommand."""
     direct = Path(f"{command[0]}-launch")
     return [str(direct), *command[2:]] if command[1] == "launch" and direct.is_file() else command

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
+from ftrun.errors import Stopped
 from ftrun.launching.launcher import Launcher, is_alive
 from ftrun.planning.plan import Plan
-from ftrun.ranks.control import FAILURE_KEY, Control, Failure, Status
+from ftrun.ranks.control import FAILURE_KEY, Failure, Status
 from ftrun.ranks.rank import attempt_name
 from ftrun.settings import Settings
 
@@ -24,13 +24,6 @@ GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Ending:
-    outcome: Literal["done", "stopped", "failed"]
-    message: str = ""
-    failure: Failure | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Supervisor:
     settings: Settings
     plan: Plan
@@ -38,96 +31,92 @@ class Supervisor:
     stop_reason: Callable[[], str | None]
 
     @property
-    def control(self) -> Control:
-        return self.launcher.control
-
-    @property
     def log(self) -> Path:
         suffix = f"-{self.settings.node_rank or 0}" if self.plan.nodes > 1 else ""
         return self.settings.local_output / "run" / "logs" / f"launcher{suffix}.log"
 
-    def run(self) -> Ending:
+    def run(self) -> Failure | None:
+        """None if every rank finished. Raises `Stopped` if they stopped on request."""
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self.log.touch()
         try:
             return self.watch()
         finally:
-            self.launcher.copy_noise_to(self.log)
+            self.launcher.copy_stderr_to(self.log)
 
-    def watch(self) -> Ending:
+    def watch(self) -> Failure | None:
         launcher = self.launcher.process
         began, trouble_since = time.monotonic(), None
         expected = self.plan.world_size // self.plan.nodes
         ranks: dict[int, psutil.Process | None] = {}
         while True:
-            # Looked at before the statuses, so that a rank's last word is never taken for silence.
+            # Before reading the statuses, or a rank that reports and exits in between would seem to have died.
             gone = {rank for rank, process in ranks.items() if not is_alive(process)}
             # torchrun gives up at its third signal. Ranks that are saving do not need it.
             launcher_gone = launcher.poll() is not None and not (self.stop_reason() and len(ranks) == expected)
-            statuses = self.control.statuses()
-            self.launcher.copy_noise_to(self.log)
+            statuses = self.launcher.control.statuses()
+            self.launcher.copy_stderr_to(self.log)
             for status in statuses:
                 if status.rank not in ranks:
                     ranks[status.rank] = process = process_of(status.pid)
                     self.launcher.family.update([process] if process else [])
-            silent = [status for status in statuses if status.outcome is None]
+            running = [status for status in statuses if status.outcome is None]
             failed = any(status.failure for status in statuses)
 
-            if (reason := self.stop_reason()) and not self.control.stop_requested():
-                self.control.request_stop(reason)
+            if (reason := self.stop_reason()) and not self.launcher.control.stop_requested():
+                self.launcher.control.request_stop(reason)
             if not statuses and reason:
-                return Ending("stopped", f"Stopped by {reason} before training began. Run the same command again.")
-            if len(statuses) == expected and not silent and not failed:
+                raise Stopped(f"Stopped by {reason} before training began. Run the same command again.")
+            if len(statuses) == expected and not running and not failed:
                 if len(gone) == expected:
-                    return calm_ending(statuses)
-            elif failed or launcher_gone or any(status.rank in gone for status in silent):
+                    if stopped := [status for status in statuses if status.outcome == "stopped"]:
+                        raise Stopped(stopped[0].message)
+                    return None
+            elif failed or launcher_gone or any(status.rank in gone for status in running):
                 trouble_since = trouble_since or time.monotonic()
-                if all(status.rank in gone for status in silent) or time.monotonic() - trouble_since > GRACE_SECONDS:
-                    return Ending("failed", failure=self.diagnose(statuses, gone))
+                if all(status.rank in gone for status in running) or time.monotonic() - trouble_since > GRACE_SECONDS:
+                    return self.diagnose(statuses, gone)
             elif failure := self.overdue(statuses, began):
-                return Ending("failed", failure=self.share(failure))
+                return self.broadcast(failure)
             time.sleep(POLL_SECONDS)
 
     def overdue(self, statuses: list[Status], began: float) -> Failure | None:
         settings = self.settings
         if not statuses and self.plan.nodes > 1 and time.monotonic() - began > settings.join_timeout:
-            return self.nobody_came()
+            return Failure(
+                "error",
+                f"not all {self.plan.nodes} nodes met at {settings.head_address}:{settings.head_port} "
+                f"within {settings.join_timeout:g} s.\n"
+                "Check that every node was started and can reach that address, or raise --join-timeout.",
+            )
         limit = settings.collective_timeout + 2 * GRACE_SECONDS
         quiet = [status for status in statuses if status.stepping and time.time() - status.last_heard > limit]
         if statuses and len(quiet) == len(statuses):
             return Failure("lost", f"{named(quiet)} made no progress for {settings.collective_timeout:g} s.")
         return None
 
-    def nobody_came(self) -> Failure:
-        return Failure(
-            "error",
-            f"not all {self.plan.nodes} nodes met at {self.settings.head_address}:{self.settings.head_port} "
-            f"within {self.settings.join_timeout:g} s.\n"
-            "Check that every node was started and can reach that address, or raise --join-timeout.",
-        )
-
     def diagnose(self, statuses: list[Status], gone: set[int]) -> Failure:
-        """The cause, not its echoes: when one rank fails, the others only lose contact."""
+        """The root cause. When one rank fails, the others report only a lost peer."""
         failures = [status.failure for status in statuses if status.failure]
-        silent = [status for status in statuses if status.outcome is None]
+        running = [status for status in statuses if status.outcome is None]
         if causes := [failure for failure in failures if failure.kind != "peer_lost"]:
             return causes[0]
         if (code := self.launcher.process.poll()) is not None and code < 0:
-            return self.share(Failure("lost", f"the launcher was killed by {signal.Signals(-code).name}."))
-        if dead := [status for status in silent if status.rank in gone]:
+            return self.broadcast(Failure("lost", f"the launcher was killed by {signal.Signals(-code).name}."))
+        if dead := [status for status in running if status.rank in gone]:
             reason = "It was killed, as by the kernel when memory runs out, or crashed in compiled code"
-            return self.share(Failure("lost", f"{named(dead)} died. {reason}; see {self.log.parent}."))
-        if failures and silent:
-            return self.share(Failure("lost", f"{named(silent)} hung, and the other ranks gave up waiting."))
+            return self.broadcast(Failure("lost", f"{named(dead)} died. {reason}; see {self.log.parent}."))
+        if failures and running:
+            return self.broadcast(Failure("lost", f"{named(running)} hung, and the other ranks gave up waiting."))
         if failures:
             return Failure("lost", failures[0].message)
         last_lines = "\n".join(self.log.read_text(errors="replace").strip().splitlines()[-4:])
         return Failure("lost", f"the launcher ended before its ranks began. From {self.log}:\n{last_lines}")
 
-    def share(self, failure: Failure) -> Failure:
+    def broadcast(self, failure: Failure) -> Failure:
         """Tell the other nodes' ranks, which may be waiting in a collective that nothing else would end."""
         address, port = self.settings.head_address, self.settings.head_port
-        if self.plan.nodes > 1 and address and port and self.control.statuses():
+        if self.plan.nodes > 1 and address and port and self.launcher.control.statuses():
             from torch.distributed import PrefixStore, TCPStore
 
             with suppress(RuntimeError, OSError):  # node 0 is gone, and they will see that for themselves
@@ -135,11 +124,6 @@ class Supervisor:
                 store = PrefixStore(attempt_name(), TCPStore(address, port, timeout=timedelta(seconds=GRACE_SECONDS)))
                 store.compare_set(FAILURE_KEY, "", failure.as_json())
         return failure
-
-
-def calm_ending(statuses: list[Status]) -> Ending:
-    stopped = [status for status in statuses if status.outcome == "stopped"]
-    return Ending("stopped", stopped[0].message) if stopped else Ending("done")
 
 
 def named(statuses: list[Status]) -> str:

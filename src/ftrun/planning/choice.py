@@ -1,5 +1,6 @@
 """Chooses the profile and the fastest settings that fit, and says what would fit when nothing does."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,21 +9,21 @@ from typing import TYPE_CHECKING
 from ftrun.console import counted, size
 from ftrun.errors import UserError
 from ftrun.hardware import Hardware
-from ftrun.planning.memory import PROCESS_BYTES, Estimate, Layout
+from ftrun.planning.memory import PROCESS_BYTES, Estimate, Strategy
 from ftrun.planning.model_shape import ModelShape, read_shape
-from ftrun.planning.placement import SHARDED, Placement, placement_notes, placements
 from ftrun.planning.plan import Plan, Precision
 from ftrun.planning.profiles import ENGINES, named_profile, with_own_profile
+from ftrun.planning.topology import SHARDED, Topology, topologies, topology_notes
 from ftrun.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
 
-# Speed is bought only with memory up to this share; a run that needs the rest to start at all may have it.
+# Faster settings may fill memory up to this share. Only a run that would otherwise not fit uses the rest.
 COMFORTABLE = 0.9
 CPU_BUDGET = 1024
-# A GPU is busy from about the first figure, and gains nothing past the second. Sharded profiles get twice
-# as much, because they gather the weights again for each micro-batch.
+# Tokens per micro-batch. A GPU is well used from about the first figure, and gains nothing past the second.
+# Sharded profiles get twice as many, because they all-gather the weights for each micro-batch.
 GPU_BUSY_BUDGET, GPU_LARGEST_BUDGET = 2048, 8192
 SMALLEST_BUDGET = 64
 
@@ -70,61 +71,61 @@ def lengths_of(settings: Settings, lengths: "np.ndarray | None") -> tuple[int, f
 
 
 def first_that_fits(shape: ModelShape, settings: Settings, hardware: Hardware, longest: int, mean: float) -> Plan:
+    """The last topology's plan if none fits."""
     passed_over = ""
-    plans = []
-    for placement in placements(settings, hardware):
-        estimate = fastest(shape, settings, hardware, placement, longest, mean)
-        plan = as_plan(estimate, hardware, placement._replace(reason=passed_over + placement.reason))
+    for topology in topologies(settings, hardware):
+        estimate = fastest(shape, settings, hardware, topology, longest, mean)
+        plan = as_plan(estimate, hardware, topology._replace(reason=passed_over + topology.reason))
         if plan.fits:
-            return plan
+            break
         passed_over += f"{plan.profile} {shortfall(plan)}; "
-        plans.append(plan)
-    return plans[-1]
+    return plan
 
 
 def fastest(
-    shape: ModelShape, settings: Settings, hardware: Hardware, placement: Placement, longest: int, mean: float
+    shape: ModelShape, settings: Settings, hardware: Hardware, topology: Topology, longest: int, mean: float
 ) -> Estimate:
-    """Spend memory where it buys most: on not recomputing, then on not gathering again, then on a larger budget."""
-    layout = Layout(
-        profile=placement.profile,
+    """Spends spare memory on less recomputation, then on keeping FSDP's weights gathered, then on more tokens."""
+    strategy = Strategy(
+        profile=topology.profile,
         device=hardware.device,
-        ranks=placement.ranks,
-        nodes=placement.nodes,
+        ranks=topology.ranks,
+        nodes=topology.nodes,
         precision=precision_of(settings, hardware),
         longest=longest,
         budget=0,
     )
-    room = COMFORTABLE * free_bytes(hardware, placement)
+    room = COMFORTABLE * free_bytes(hardware, topology)
 
-    def has_room(option: Layout) -> bool:
+    def has_room(option: Strategy) -> bool:
         return Estimate(shape, settings, option).peak() <= room
 
-    examples = -(-global_batch_size(settings, placement.ranks) // placement.ranks)
-    # Twice a rank's mean share covers nearly every step in one micro-batch.
-    budgets = budgets_for(settings, layout, share=min(examples * longest, max(longest, int(2 * examples * mean))))
-    busy = GPU_BUSY_BUDGET * (2 if placement.profile in SHARDED else 1)
+    examples = math.ceil(global_batch_size(settings, topology.ranks) / topology.ranks)
+    # Twice a rank's mean tokens per step: nearly every step is then one micro-batch.
+    budgets = budgets_for(settings, strategy, share=min(examples * longest, max(longest, int(2 * examples * mean))))
+    busy = GPU_BUSY_BUDGET * (2 if topology.profile in SHARDED else 1)
     modest = [budget for budget in budgets if budget <= busy] or budgets[-1:]
     counts = recompute_counts(settings, shape)
-    options = [replace(layout, budget=modest[0], recompute_layers=count) for count in counts]
+    options = [replace(strategy, budget=modest[0], recompute_layers=count) for count in counts]
     options += [replace(options[-1], budget=budget) for budget in modest[1:]]
-    layout = options[bisect_left(options, True, hi=len(options) - 1, key=has_room)]
-    if placement.profile == "fsdp" and has_room(gathered := replace(layout, keep_gathered=True)):
-        layout = gathered
-    larger = [replace(layout, budget=budget) for budget in budgets if budget > layout.budget]
-    return Estimate(shape, settings, next(filter(has_room, larger), layout))
+    # Each option needs less memory than the one before. Take the first that fits, or else the last.
+    strategy = options[bisect_left(options, True, hi=len(options) - 1, key=has_room)]
+    if topology.profile == "fsdp" and has_room(gathered := replace(strategy, keep_gathered=True)):
+        strategy = gathered
+    larger = [replace(strategy, budget=budget) for budget in budgets if budget > strategy.budget]
+    return Estimate(shape, settings, next(filter(has_room, larger), strategy))
 
 
-def budgets_for(settings: Settings, layout: Layout, share: int) -> list[int]:
+def budgets_for(settings: Settings, strategy: Strategy, share: int) -> list[int]:
     """Budgets worth trying, largest first. Below the longest example a smaller one saves nothing."""
     if settings.micro_batch_tokens:
         return [settings.micro_batch_tokens]
-    if layout.device == "cpu":
+    if strategy.device == "cpu":
         cap = CPU_BUDGET
     else:
-        cap = max(layout.longest, GPU_LARGEST_BUDGET * (2 if layout.profile in SHARDED else 1))
+        cap = max(strategy.longest, GPU_LARGEST_BUDGET * (2 if strategy.profile in SHARDED else 1))
     largest = min(cap, share)
-    smallest = min(largest, max(layout.longest, SMALLEST_BUDGET))
+    smallest = min(largest, max(strategy.longest, SMALLEST_BUDGET))
     powers = [2**power for power in range(largest.bit_length()) if 2**power > smallest]
     return sorted({largest, smallest, *powers}, reverse=True)
 
@@ -141,41 +142,43 @@ def recompute_counts(settings: Settings, shape: ModelShape) -> list[int]:
 def precision_of(settings: Settings, hardware: Hardware) -> Precision:
     if settings.precision != "auto":
         return settings.precision
-    return "bf16" if hardware.fast_bf16 else "fp16" if hardware.device == "cuda" else "fp32"
+    if hardware.fast_bf16:
+        return "bf16"
+    return "fp16" if hardware.device == "cuda" else "fp32"
 
 
 def global_batch_size(settings: Settings, ranks: int) -> int:
     return settings.global_batch_size or settings.batch_size * settings.grad_accum * ranks
 
 
-def free_bytes(hardware: Hardware, placement: Placement) -> int:
-    sharing = placement.ranks // placement.nodes if hardware.device == "cpu" else 1
+def free_bytes(hardware: Hardware, topology: Topology) -> int:
+    sharing = topology.ranks // topology.nodes if hardware.device == "cpu" else 1
     return hardware.device_bytes // sharing
 
 
-def as_plan(estimate: Estimate, hardware: Hardware, placement: Placement) -> Plan:
-    shape, settings, layout = estimate.shape, estimate.settings, estimate.layout
-    parts, host, free = estimate.device_parts(), estimate.host_bytes(), free_bytes(hardware, placement)
-    notes = placement_notes(placement, settings, hardware)
-    if layout.precision == "bf16" and not hardware.fast_bf16:
+def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
+    shape, settings, strategy = estimate.shape, estimate.settings, estimate.strategy
+    parts, host, free = estimate.device_parts(), estimate.host_bytes(), free_bytes(hardware, topology)
+    notes = topology_notes(topology, settings, hardware)
+    if strategy.precision == "bf16" and not hardware.fast_bf16:
         notes.append(f"This {hardware.name} has no fast bf16, so --precision bf16 will be slow.")
     if estimate.offloaded and hardware.host_bytes is None:
         notes.append(f"Offloading needs {size(host)} of RAM a node. To check that, end --hardware with such as +512GB.")
-    if not shape.familiar and settings.gradient_checkpointing is settings.recompute_layers is None:
+    if not shape.familiar and settings.gradient_checkpointing is None and settings.recompute_layers is None:
         notes.append("The estimate is rough for this model's layers, so gradient checkpointing is on.")
     reloaded = shape.params * shape.stored_bytes
     return Plan(
-        profile=layout.profile,
-        engine=ENGINES[layout.profile],
-        reason=placement.reason,
-        device=layout.device,
-        nodes=layout.nodes,
-        world_size=layout.ranks,
-        precision=layout.precision,
-        global_batch_size=global_batch_size(settings, layout.ranks),
-        micro_batch_tokens=layout.budget,
-        recompute_layers=layout.recompute_layers,
-        keep_gathered=layout.keep_gathered,
+        profile=strategy.profile,
+        engine=ENGINES[strategy.profile],
+        reason=topology.reason,
+        device=strategy.device,
+        nodes=strategy.nodes,
+        world_size=strategy.ranks,
+        precision=strategy.precision,
+        global_batch_size=global_batch_size(settings, strategy.ranks),
+        micro_batch_tokens=strategy.budget,
+        recompute_layers=strategy.recompute_layers,
+        keep_gathered=strategy.keep_gathered,
         fits=sum(parts.values()) <= free and (hardware.host_bytes is None or host <= hardware.host_bytes),
         peak_bytes_per_device=sum(parts.values()),
         memory=parts,
@@ -187,7 +190,7 @@ def as_plan(estimate: Estimate, hardware: Hardware, placement: Placement) -> Pla
         room_to_reload=2 * reloaded + PROCESS_BYTES["cpu"] <= (hardware.host_bytes or 0),
         notes=notes,
         layers=len(shape.layers),
-        longest_example=layout.longest,
+        longest_example=strategy.longest,
         free_bytes_per_device=free,
         free_host_bytes=hardware.host_bytes,
     )
@@ -263,7 +266,7 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         count = recompute_counts(settings, shape)[-1]
         if count <= plan.recompute_layers:
             return None
-    layout = Layout(
+    strategy = Strategy(
         profile=plan.profile,
         device=plan.device,
         ranks=plan.world_size,
@@ -273,7 +276,7 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         budget=budget,
         recompute_layers=count,
     )
-    estimate = Estimate(shape, settings, layout)
+    estimate = Estimate(shape, settings, strategy)
     return replace(
         plan,
         micro_batch_tokens=budget,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftrun.hardware import GIB
-from ftrun.planning.model_shape import Block, ModelShape
-from ftrun.planning.placement import SHARDED
+from ftrun.planning.model_shape import BlockShape, ModelShape
 from ftrun.planning.plan import Precision
 from ftrun.planning.profiles import reshards
+from ftrun.planning.topology import SHARDED
 from ftrun.settings import Settings
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**27}
@@ -20,55 +20,56 @@ ZERO_SUB_GROUP, ZERO_LIVE_PARAMETERS = 10**8, 10**9
 # Allowances, not measurements: CUDA's context and workspaces, NCCL's buffers, and Python with the libraries.
 CUDA_CONTEXT_BYTES = NCCL_BYTES = 3 * GIB // 4
 PROCESS_BYTES = {"cpu": GIB, "cuda": 3 * GIB}
-# Allocators lose little around what stays put, and more around what comes and goes.
-LOST_AROUND_STATE, LOST_AROUND_WORK = 0.02, 0.15
+# Fragmentation, as a share of persistent and of transient tensors.
+STATE_FRAGMENTATION, WORK_FRAGMENTATION = 0.02, 0.15
 
 Sizes = dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
-    """The choices that memory depends on, besides the model and the settings."""
+class Strategy:
+    """How a step is run: the choices that memory depends on, besides the model and the settings."""
 
     profile: str
     device: Literal["cpu", "cuda"]
     ranks: int
     nodes: int
     precision: Precision
-    longest: int
-    budget: int
+    longest: int  # tokens in the longest example
+    budget: int  # tokens in a micro-batch
     recompute_layers: int = 0
     keep_gathered: bool = False
 
 
 class Estimate:
-    def __init__(self, shape: ModelShape, settings: Settings, layout: Layout) -> None:
-        self.shape, self.settings, self.layout = shape, settings, layout
-        self.full, self.on_cpu = not settings.uses_adapter, layout.device == "cpu"
-        self.fsdp, self.zero = layout.profile == "fsdp", layout.profile.startswith("zero3")
-        self.offloaded = not self.on_cpu and layout.profile == "zero3_offload"
-        self.whole_weights = layout.keep_gathered or not reshards(settings)
-        self.shards = layout.ranks // (layout.nodes if settings.hsdp else 1) if layout.profile in SHARDED else 1
-        self.tokens = max(layout.budget, layout.longest)
-        self.compute = 4 if layout.precision == "fp32" else 2
+    def __init__(self, shape: ModelShape, settings: Settings, strategy: Strategy) -> None:
+        self.shape, self.settings, self.strategy = shape, settings, strategy
+        self.full, self.on_cpu = not settings.uses_adapter, strategy.device == "cpu"
+        self.fsdp, self.zero = strategy.profile == "fsdp", strategy.profile.startswith("zero3")
+        self.offloaded = not self.on_cpu and strategy.profile == "zero3_offload"
+        self.whole_weights = strategy.keep_gathered or not reshards(settings)
+        shard_group = strategy.ranks // strategy.nodes if settings.hsdp else strategy.ranks
+        self.shards = shard_group if strategy.profile in SHARDED else 1
+        self.tokens = max(strategy.budget, strategy.longest)
+        self.compute = 4 if strategy.precision == "fp32" else 2  # bytes per element
         # Autocast over fp32 weights: the residual stream stays fp32, and each layer casts what it is given.
-        self.casts = self.full and self.compute == 2 and layout.profile not in SHARDED
+        self.casts = self.full and self.compute == 2 and strategy.profile not in SHARDED
         self.stream = 4 if self.casts else self.compute
         self.trainable = sum(map(self.trained_in, shape.blocks))
         self.moments = 2 if settings.optimizer == "adamw" else 1
 
-    def trained_in(self, block: Block) -> int:
+    def trained_in(self, block: BlockShape) -> int:
         if self.full:
             return block.params
         return self.shape.lora_rank * sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
 
-    def packed_in(self, block: Block) -> int:
+    def packed_in(self, block: BlockShape) -> int:
         return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) if self.settings.quantized else 0
 
-    def frozen_bytes(self, block: Block) -> float:
+    def frozen_bytes(self, block: BlockShape) -> float:
         return 0 if self.full else (block.params - self.packed_in(block)) * self.compute + self.packed_in(block) / 2
 
-    def gathered_bytes(self, block: Block) -> float:
+    def gathered_bytes(self, block: BlockShape) -> float:
         return self.frozen_bytes(block) + self.compute * self.trained_in(block)
 
     def state(self) -> Sizes:
@@ -77,11 +78,11 @@ class Estimate:
         weights = sum(map(self.gathered_bytes if self.zero else self.frozen_bytes, blocks)) / self.shards + own
         constants = sum(map(self.packed_in, blocks)) / QUANT_BLOCK * (1 + 4 / 256 if self.settings.double_quant else 4)
         # With offloading, DeepSpeed adds gradients up in one buffer and hands them to the optimizer in another.
-        gradients = own * (2 if self.layout.profile == "zero3_offload" else 1)
+        gradients = own * (2 if self.strategy.profile == "zero3_offload" else 1)
         return {"weights": weights + constants, "gradients": gradients, "optimizer": self.moments * own}
 
-    def kept_by(self, block: Block) -> float:
-        """What a layer's forward pass keeps for its backward pass."""
+    def saved_for_backward(self, block: BlockShape) -> float:
+        """Bytes of the tensors that autograd saves in a layer's forward pass."""
         size, dropout = self.compute, self.settings.lora_dropout
         each = 4 * block.fp32_width + size * block.inner_width + (size if self.on_cpu else 1) * block.dropout_width
         each += self.stream * block.trained_width * self.full + self.scores(block)
@@ -94,18 +95,24 @@ class Estimate:
             own_copy = self.casts or not (self.full or fast or (size == 4 and not dropout))
             width: float = size * linear.inputs * (own_copy or not input_kept)
             if not self.full:
-                # A byte for each element on a GPU. On a CPU a float, or from the fast path the dropped places.
-                dropped = bool(dropout) if not self.on_cpu else 8 * dropout if fast else 4 * bool(dropout)
-                width += size * self.shape.lora_rank + linear.inputs * dropped
+                width += size * self.shape.lora_rank + linear.inputs * self.dropout_mask_bytes(fast)
             each += width * linear.tokens
             input_kept = input_kept or not own_copy
         if self.settings.fast_paths and not self.on_cpu and size == 2 and not self.shape.keeps_scores:
             each -= size * block.attention_width * input_kept  # flash attention's output is the next layer's input
         return each * self.tokens + 2 * block.params * self.casts
 
-    def scores(self, block: Block) -> float:
+    def dropout_mask_bytes(self, fast_path: bool) -> float:
+        """Per input element of an adapter. On a CPU the fast path saves int64 indices of the dropped elements."""
+        if not (dropout := self.settings.lora_dropout):
+            return 0
+        if self.on_cpu:
+            return 8 * dropout if fast_path else 4
+        return 1
+
+    def scores(self, block: BlockShape) -> float:
         """Bytes of attention scores or mask that a token keeps."""
-        length, dropout = self.layout.longest, self.shape.attention_dropout
+        length, dropout = self.strategy.longest, self.shape.attention_dropout
         if self.shape.keeps_scores or (dropout and self.on_cpu):
             return block.heads * length * (12 if dropout else 8)
         return 0 if self.settings.fast_paths else self.compute * length
@@ -116,19 +123,19 @@ class Estimate:
         ends = self.tokens * shape.hidden * (4 + self.stream * (1 + self.full) + 4 + self.compute)
         if not settings.fast_paths or settings.router_loss:
             return ends + logits * 4 * (3 + shape.capped_logits) + 2 * head * self.casts
-        chunk = min(logits, LOGITS_IN_A_CHUNK[self.layout.device])
+        chunk = min(logits, LOGITS_IN_A_CHUNK[self.strategy.device])
         each = (4 if self.compute == 4 else 8) + 4 * shape.capped_logits
         # To train a few tokens' rows, PEFT makes a copy of the head, which then gets a whole gradient.
         new_tokens = not self.full and any((settings.add_tokens, settings.pad_token, settings.chat_template))
         gradient = (4 + 2 * (self.compute == 2)) * (self.full or new_tokens)
         return ends + chunk * each + head * (gradient + 2 * self.casts + self.compute * new_tokens)
 
-    def moments_of_a_step(self) -> list[Sizes]:
-        """What is held besides the state at each moment that may be the peak."""
-        shape, count = self.shape, self.layout.recompute_layers
-        kept = list(map(self.kept_by, shape.layers))
+    def candidate_peaks(self) -> list[Sizes]:
+        """Transient bytes at the loss, in a layer's backward pass, and at the step's end."""
+        shape, count = self.shape, self.strategy.recompute_layers
+        kept = list(map(self.saved_for_backward, shape.layers))
         held = sum(kept[count:]) + count * self.tokens * shape.hidden * self.stream
-        last = max(shape.layers, key=self.kept_by, default=shape.root)
+        last = max(shape.layers, key=self.saved_for_backward, default=shape.root)
         working = self.tokens * (3 * self.compute * last.widest + 2 * self.stream * shape.hidden + self.scores(last))
         working += max(kept, default=0) * (count == len(kept))
         matrix = max([last.expert_params * 2 / 3, *(linear.inputs * linear.outputs for linear in last.linears)])
@@ -154,27 +161,27 @@ class Estimate:
         if self.fsdp:
             # The layer at work and the next one are gathered, while the one before is still being reduced.
             weights = sum(map(self.gathered_bytes, shape.blocks)) if self.whole_weights else root + 2 * layer
-            unreduced = gradients * self.layout.keep_gathered
+            unreduced = gradients * self.strategy.keep_gathered
             reducing = in_layer * (self.compute + (4 if unreduced else 8))
             return weights + unreduced, weights + unreduced + reducing, root + 4 * in_root * (1 + 1 / self.shards)
         # Until a step's last micro-batch, gradients pile up outside DDP's buckets.
-        return (gradients * (self.layout.profile == "ddp"),) * 3
+        return (gradients * (self.strategy.profile == "ddp"),) * 3
 
     def loading(self) -> float:
         """The peak while loading: the weights so far, and one whole block before it is quantised or sharded."""
-        blocks = self.shape.blocks if self.layout.profile in SHARDED else self.shape.layers
+        blocks = self.shape.blocks if self.strategy.profile in SHARDED else self.shape.layers
         unsharded = max((block.params for block in blocks), default=0) * (4 if self.full else self.compute)
         weights = 0 if self.offloaded else self.state()["weights"]
-        return weights + unsharded * (self.layout.profile in SHARDED or self.settings.quantized)
+        return weights + unsharded * (self.strategy.profile in SHARDED or self.settings.quantized)
 
     def device_parts(self) -> dict[str, int]:
         """The parts of the peak. All but the allowance are tensors."""
         state = {name: 0.0 if self.offloaded else size for name, size in self.state().items()}
         work = dict.fromkeys(("activations", "loss", "buffers"), 0.0)
-        work |= max(self.moments_of_a_step(), key=lambda sizes: sum(sizes.values()))
+        work |= max(self.candidate_peaks(), key=lambda sizes: sum(sizes.values()))
         work["loading"] = max(0, self.loading() - sum(state.values()) - sum(work.values()))
-        fixed = PROCESS_BYTES["cpu"] if self.on_cpu else CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.layout.ranks > 1)
-        allowance = fixed + LOST_AROUND_STATE * sum(state.values()) + LOST_AROUND_WORK * sum(work.values())
+        fixed = PROCESS_BYTES["cpu"] if self.on_cpu else CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.strategy.ranks > 1)
+        allowance = fixed + STATE_FRAGMENTATION * sum(state.values()) + WORK_FRAGMENTATION * sum(work.values())
         return {name: int(size) for name, size in (state | work | {"allowance": allowance}).items()}
 
     def peak(self) -> int:
@@ -182,8 +189,8 @@ class Estimate:
 
     def host_bytes(self) -> int:
         """The fullest node's RAM. Mapped weight files do not count: the kernel drops their pages at need."""
-        shape, ranks = self.shape, self.layout.ranks // self.layout.nodes
-        each = PROCESS_BYTES[self.layout.device] + (self.on_cpu or self.offloaded) * sum(self.state().values())
+        shape, ranks = self.shape, self.strategy.ranks // self.strategy.nodes
+        each = PROCESS_BYTES[self.strategy.device] + (self.on_cpu or self.offloaded) * sum(self.state().values())
         # Experts are stored apart and fused while loading, which makes a copy in every rank.
         fused = ranks * shape.stored_bytes * sum(block.expert_params for block in shape.blocks)
         gathered = self.trainable * (shape.stored_bytes if self.full else 4)

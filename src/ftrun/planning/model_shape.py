@@ -21,10 +21,10 @@ KEPT_BY_ACTIVATION = {
 }
 KEPT_BY_A_SCAN = 5
 
-Parts = list[tuple[str, Any]]
+NamedModules = list[tuple[str, Any]]
 
 
-class Linear(NamedTuple):
+class LinearShape(NamedTuple):
     inputs: int
     outputs: int
     adapted: bool
@@ -35,11 +35,11 @@ class Linear(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
-    """A decoder layer, or all that is outside the layers. Widths count the numbers kept for one token."""
+class BlockShape:
+    """A decoder layer, or all that is outside the layers. A width counts elements saved for backward, per token."""
 
     params: int
-    linears: tuple[Linear, ...]
+    linears: tuple[LinearShape, ...]
     expert_params: int = 0  # in fused tensors, which are neither adapted nor quantised
     inner_width: float = 0  # what attention and the MLP keep for the backward pass, whatever is trained
     trained_width: float = 0  # what norms and fused experts keep besides, when their weights are trained
@@ -53,8 +53,8 @@ class Block:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    layers: tuple[Block, ...]
-    root: Block
+    layers: tuple[BlockShape, ...]
+    root: BlockShape
     hidden: int
     vocabulary: int
     tied: bool
@@ -65,7 +65,7 @@ class ModelShape:
     capped_logits: bool
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
+    def blocks(self) -> tuple[BlockShape, ...]:
         return (*self.layers, self.root)
 
     @property
@@ -105,7 +105,7 @@ def read_shape(settings: Settings) -> ModelShape:
     outside = [(name, part) for name, part in parts if not name.startswith(f"{prefix}.")]
     return ModelShape(
         layers=blocks,
-        root=Block(
+        root=BlockShape(
             params=count_params(model) - sum(block.params for block in blocks),
             linears=tuple(linears_in(outside, targets, expert_share=1)),
         ),
@@ -132,7 +132,7 @@ def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
     return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets)
 
 
-def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
+def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> BlockShape:
     """Goes by the layer's structure and not by the model's name, so that a new architecture needs no entry."""
     chosen = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
     expert_share = chosen / (first_of(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
@@ -148,7 +148,7 @@ def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
     if len(list(linears_in(in_attention, "", 1))) == 2 and first_of(config, "rope_parameters"):
         inner += queries + keys  # the values are a view of the fused projection, and keep all of it alive
 
-    # An MLP keeps what its widening projections give, and the activation's output too when it is a gate.
+    # An MLP saves its up-projections' outputs, and a gated one the activation's output too.
     kept = max((KEPT_BY_ACTIVATION.get(type(part).__name__, 1) for _, part in others), default=1)
     mlp = list(linears_in(others, "", expert_share))
     widened = sum(linear.outputs * linear.tokens for linear in mlp if linear.inputs == hidden)
@@ -159,13 +159,13 @@ def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
     fused_width = chosen * sum(weight[0].numel() // hidden for weight in fused)
     norms = {"q_norm": queries, "k_norm": keys}
     normed = [
-        (norms.get(name.rpartition(".")[2]) or count_params(part, most=True) or hidden, type(part).__name__)
+        (norms.get(name.rpartition(".")[2]) or largest_param(part) or hidden, type(part).__name__)
         for name, part in parts
         if "Norm" in type(part).__name__
     ]
     states = sum(part.A_log.numel() for _, part in parts if hasattr(part, "A_log"))
     dropouts = [name for name, part in parts if getattr(part, "p", 0) and not name.endswith("attn_dropout")]
-    return Block(
+    return BlockShape(
         params=count_params(parts[0][1]),
         linears=linears,
         expert_params=sum(weight.numel() for weight in fused),
@@ -181,7 +181,7 @@ def read_layer(parts: Parts, config: Any, hidden: int, targets: str) -> Block:
     )
 
 
-def linears_in(parts: Parts, targets: str, expert_share: float) -> Iterator[Linear]:
+def linears_in(parts: NamedModules, targets: str, expert_share: float) -> Iterator[LinearShape]:
     import torch
 
     before = None
@@ -194,7 +194,7 @@ def linears_in(parts: Parts, targets: str, expert_share: float) -> Iterator[Line
             # An output projection may be as wide as the projections before it, but has another input.
             source = object() if re.match(r"o_|out|c_proj|dense$", own_name) else (parent, inputs)
             tokens = expert_share if re.search(r"\.experts\.\d", name) else 1
-            yield Linear(inputs, outputs, adapted, usual, plain, source == before, tokens)
+            yield LinearShape(inputs, outputs, adapted, usual, plain, source == before, tokens)
             before = source
 
 
@@ -204,6 +204,9 @@ def first_of(config: Any, *names: str) -> Any:
     return max(value) if isinstance(value, list) else value
 
 
-def count_params(module: Any, *, most: bool = False) -> int:
-    sizes = [weight.numel() for weight in module.parameters()]
-    return max(sizes, default=0) if most else sum(sizes)
+def count_params(module: Any) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def largest_param(module: Any) -> int:
+    return max((weight.numel() for weight in module.parameters()), default=0)

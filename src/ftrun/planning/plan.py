@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-Engine = Literal["none", "ddp", "fsdp", "deepspeed"]
+EngineName = Literal["none", "ddp", "fsdp", "deepspeed"]
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     profile: str  # one of settings.PROFILES; for a user's own file, the one that it amounts to
-    engine: Engine
+    engine: EngineName
     reason: str
     device: Literal["cpu", "cuda"]
     nodes: int

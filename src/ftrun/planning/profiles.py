@@ -7,13 +7,13 @@ from typing import Any
 import yaml
 
 from ftrun.errors import UserError
-from ftrun.planning.plan import Engine
+from ftrun.planning.plan import EngineName
 from ftrun.settings import PROFILES, Settings
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel has the two config folders inside the package; a checkout has them at its top.
 ROOT = PACKAGE if (PACKAGE / "accelerate_configs").is_dir() else PACKAGE.parent.parent
-ENGINES: dict[str, Engine] = {
+ENGINES: dict[str, EngineName] = {
     "single": "none",
     "ddp": "ddp",
     "fsdp": "fsdp",
@@ -73,13 +73,17 @@ def zero_profile(deepspeed: dict[str, Any], path: Path) -> str:
     return "zero3_offload" if "cpu" in offload else "zero3"
 
 
+def own_file(settings: Settings) -> str | None:
+    """The user's Accelerate file, if --profile is not a profile's name."""
+    return None if settings.profile in PROFILES else settings.profile
+
+
 def with_own_profile(settings: Settings) -> Settings:
     """Settings with a profile file's ranks, nodes and precision where none was set."""
-    path = settings.profile
-    if not path or path in PROFILES:
+    if not (path := own_file(settings)):
         return settings
     config = read_mapping(Path(path))
-    update: dict[str, Any] = {}
+    update: dict[str, int | str] = {}
     for name, key in (("num_processes", "num_processes"), ("nodes", "num_machines")):
         value = config.get(key)
         if getattr(settings, name) is None and value not in (None, -1, "auto"):
@@ -94,14 +98,14 @@ def with_own_profile(settings: Settings) -> Settings:
 
 
 def named_profile(settings: Settings) -> str | None:
-    return read_profile(settings.profile) if settings.profile and settings.profile not in PROFILES else settings.profile
+    return read_profile(path) if (path := own_file(settings)) else settings.profile
 
 
 def reshards(settings: Settings) -> bool:
-    """False when a user's FSDP file keeps whole weights from the forward pass to the backward."""
-    if not settings.profile or settings.profile in PROFILES or read_profile(settings.profile) != "fsdp":
+    """False when a user's FSDP file keeps weights unsharded from the forward pass to the backward."""
+    if not (path := own_file(settings)) or read_profile(path) != "fsdp":
         return True
-    return read_mapping(Path(settings.profile))["fsdp_config"].get("fsdp_reshard_after_forward") is not False
+    return read_mapping(Path(path))["fsdp_config"].get("fsdp_reshard_after_forward") is not False
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

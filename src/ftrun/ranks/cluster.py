@@ -1,4 +1,4 @@
-"""Where this node stands among others, by the variables that Kubeflow and Slurm set."""
+"""This node's rank and rendezvous, from the variables that Kubeflow and Slurm set."""
 
 import re
 from collections.abc import Mapping, MutableMapping
@@ -90,10 +90,6 @@ def adopt_task(environ: MutableMapping[str, str]) -> None:
     environ["WORLD_SIZE"], environ["LOCAL_WORLD_SIZE"] = str(tasks), str(tasks // nodes)
     environ.setdefault("MASTER_ADDR", head_node(environ))
     environ.setdefault("MASTER_PORT", str(port_for(environ)))
-
-
-def uses_torchrun(environ: Mapping[str, str]) -> bool:
-    return "SLURM_JOB_ID" in environ
 
 
 def nodes_to_use(settings: Settings, environ: Mapping[str, str]) -> int:

@@ -24,12 +24,12 @@ def is_s3(location: str) -> bool:
     return location.startswith("s3://")
 
 
-class Group(BaseModel):
+class SettingsSection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
 
 # fmt: off
-class ModelSettings(Group):
+class ModelSettings(SettingsSection):
     """Model and method"""
 
     method: Annotated[Literal["qlora", "lora", "full"], t.Word] = setting(
@@ -56,7 +56,7 @@ class ModelSettings(Group):
         0.0, "Weight of a mixture of experts' load-balancing loss, which depends on micro-batching.")
 
 
-class DataSettings(Group):
+class DataSettings(SettingsSection):
     """Data"""
 
     dataset_dir: t.Locations = setting(
@@ -92,7 +92,7 @@ class DataSettings(Group):
     rebuild_cache: t.Switch = setting(False, "Tokenise again even if the tokens are cached.")
 
 
-class TrainingSettings(Group):
+class TrainingSettings(SettingsSection):
     """Training"""
 
     epochs: t.Positive = setting(3.0, "Passes over the data; fractions too.", bare=True)
@@ -109,11 +109,11 @@ class TrainingSettings(Group):
     optimizer: Annotated[Literal["adamw", "sgd"], t.Word] = setting("adamw", "AdamW, or SGD with momentum 0.9.")
     max_grad_norm: t.Number = setting(1.0, "Clip the gradient to this norm; 0 is no clipping.")
     seed: t.Seed = setting(42, "Seeds the adapter, the examples' order and dropout.")
-    trainer: t.Block = setting({}, "Further arguments for TRL's SFTConfig (JSON in a flag or variable).")
+    trainer: t.JsonObject = setting({}, "Further arguments for TRL's SFTConfig (JSON in a flag or variable).")
 
     @field_validator("optimizer", mode="before")
     @classmethod
-    def _state_must_move(cls, value: Any) -> Any:
+    def _optimizer_state_is_portable(cls, value: Any) -> Any:
         name = t.parse_word(value)
         if any(part in str(name) for part in ("8bit", "4bit", "paged", "adafactor", "galore", "muon")):
             raise ValueError(
@@ -122,7 +122,7 @@ class TrainingSettings(Group):
         return "adamw" if name in ("adamw_torch", "adamw_torch_fused") else name
 
 
-class EvaluationSettings(Group):
+class EvaluationSettings(SettingsSection):
     """Evaluation"""
 
     eval_dataset: t.Locations = setting((), "Held-out data.", shown="the dataset's validation split, if any")
@@ -133,7 +133,7 @@ class EvaluationSettings(Group):
     sample_replies: t.Whole = setting(3, "Held-out prompts to answer before and after, for the report.")
 
 
-class LaunchSettings(Group):
+class LaunchSettings(SettingsSection):
     """Profile and launch"""
 
     profile: t.Location | None = setting(
@@ -162,7 +162,7 @@ class LaunchSettings(Group):
         return value.lower() if value and value.lower() in PROFILES else value
 
 
-class CheckpointSettings(Group):
+class CheckpointSettings(SettingsSection):
     """Checkpoints"""
 
     checkpoint_dir: t.Location | None = setting(
@@ -174,7 +174,7 @@ class CheckpointSettings(Group):
     time_budget: t.Seconds | None = setting(None, "Save and exit 75 within this time, such as 3h30m.")
 
 
-class OutputSettings(Group):
+class OutputSettings(SettingsSection):
     """Output"""
 
     output_dir: t.Location = setting("/workspace/output", "A folder or s3:// URI.", bare=True)
@@ -191,7 +191,7 @@ class OutputSettings(Group):
     hub_private: t.Switch = setting(True, "Create the Hub repository as private.")
 
 
-class TrackerSettings(Group):
+class TrackerSettings(SettingsSection):
     """Trackers"""
 
     trackers: Annotated[
@@ -227,7 +227,9 @@ class Settings(
     @property
     def effective_method(self) -> str:
         """QUANT_4BIT decides between lora and qlora."""
-        return "qlora" if self.quantized else "lora" if self.uses_adapter else "full"
+        if self.quantized:
+            return "qlora"
+        return "lora" if self.uses_adapter else "full"
 
     @property
     def peak_learning_rate(self) -> float:
@@ -266,8 +268,9 @@ class Settings(
         contradictions = {
             "METHOD=full trains every weight, and QUANT_4BIT would freeze them in 4 bits. "
             "Unset QUANT_4BIT, or use METHOD=qlora": full and self.quant_4bit,
-            "METHOD=full has no adapter to start from. Merge it first with `ftrun merge`, or use METHOD=lora": full
-            and self.init_adapter,
+            "METHOD=full has no adapter to start from. Merge it first with `ftrun merge`, or use METHOD=lora": (
+                full and self.init_adapter
+            ),
             f"METHOD=full has no adapter to save, so --save-mode {self.save_mode} cannot be met": (
                 full and self.save_mode != "merged"
             ),
@@ -307,4 +310,4 @@ class Settings(
         return self
 
 
-GROUPS: tuple[type[Group], ...] = Settings.__bases__[::-1]
+GROUPS: tuple[type[SettingsSection], ...] = Settings.__bases__[::-1]

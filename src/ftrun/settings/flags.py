@@ -7,6 +7,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -53,16 +54,16 @@ def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[BaseMode
         for name, field in group.model_fields.items():
             variable = f"; variable {name.upper()}" if extra(field, "bare") else ""
             text = f"{field.description} (default: {default_of(field)}{variable})".replace("%", "%%")
-            options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            add = partial(section.add_argument, dest=name, default=argparse.SUPPRESS)
             if bool in types_in(field.annotation):
-                section.add_argument(flag_of(name), nargs="?", const=True, metavar="BOOL", help=text, **options)
-                section.add_argument(flag_of(f"no_{name}"), action="store_false", help=argparse.SUPPRESS, **options)
+                add(flag_of(name), nargs="?", const=True, metavar="BOOL", help=text)
+                add(flag_of(f"no_{name}"), action="store_false", help=argparse.SUPPRESS)
             else:
                 action = "append" if isinstance(field.default, tuple) else "store"
-                section.add_argument(flag_of(name), action=action, metavar=metavar_of(field), help=text, **options)
+                add(flag_of(name), action=action, metavar=metavar_of(field), help=text)
 
 
-def flags_given(arguments: argparse.Namespace, model: type[BaseModel]) -> dict[str, Any]:
+def flags_given(arguments: argparse.Namespace, model: type[BaseModel]) -> dict[str, bool | str | list[str]]:
     return {
         name: value[0] if isinstance(value, list) and len(value) == 1 else value
         for name, value in vars(arguments).items()
@@ -82,7 +83,9 @@ def metavar_of(field: FieldInfo) -> str:
     parts = types_in(field.annotation)
     if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
         return "|".join(choices)
-    return "N" if int in parts else "X" if float in parts else "TEXT"
+    if int in parts:
+        return "N"
+    return "X" if float in parts else "TEXT"
 
 
 def default_of(field: FieldInfo) -> str:
@@ -97,7 +100,7 @@ def default_of(field: FieldInfo) -> str:
 
 
 def collect_garbage_seldom() -> None:
-    """The libraries' imports make millions of lasting objects, and searching them again and again takes seconds."""
+    """Importing torch and transformers makes millions of long-lived objects, which each full collection scans."""
     gc.set_threshold(50_000, 20, 20)
     atexit.register(gc.freeze)
 

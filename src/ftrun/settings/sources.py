@@ -36,8 +36,8 @@ def load_settings(
 def load(model: type[Model], config: str | Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> Model:
     from_file = read_yaml(Path(config), model) if config else {}
     from_environment = read_environment(environ, model)
-    for name in flags.keys() - model.model_fields.keys():
-        raise UserError(f"{name} is not a setting.{nearest(name, model.model_fields)}")
+    if unknown := [name for name in flags if name not in model.model_fields]:
+        raise UserError(f"{unknown[0]} is not a setting.{nearest(unknown[0], model.model_fields)}")
     from_flags = {name: Given(value, flag_of(name)) for name, value in flags.items() if not is_empty(value)}
     given = from_file | from_environment | from_flags
     try:

@@ -126,4 +126,4 @@ Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 Targets = Annotated[
     tuple[str, ...] | dict[str, tuple[str, ...]], BeforeValidator(parse_names), AfterValidator(valid_patterns)
 ]
-Block = Annotated[dict[str, Any], BeforeValidator(parse_json)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(parse_json)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ftrun import console, records
 from ftrun.errors import FtrunError
 from ftrun.launching.slurm import commands
-from ftrun.launching.slurm.step import STOPPED, Step
+from ftrun.launching.slurm.step import STOPPED, JobStep
 from ftrun.ranks import cluster
 from ftrun.ranks.rank import stop_signals
 from ftrun.settings import Settings
@@ -24,7 +24,7 @@ class BatchJob:
     def run(self, settings: Settings) -> int:
         nodes = self.environ.get("SLURM_JOB_NODELIST")
         console.say(f"Job {self.id}, start {self.restarts + 1}, on {nodes}. Each node's lines begin with its number.")
-        step = Step(self.for_this_start(settings), self.environ)
+        step = JobStep(self.for_this_start(settings), self.environ)
         # These stay after the step, as Slurm answers a requeue with SIGTERM.
         for number in stop_signals():
             signal.signal(number, step.note_signal)
@@ -38,7 +38,7 @@ class BatchJob:
         return code
 
     def for_this_start(self, settings: Settings) -> Settings:
-        """What was asked for once is done once: above all, the job must not overwrite its own work."""
+        """A requeued job neither rebuilds the cache again nor overwrites its own output."""
         if not self.restarts:
             return settings
         record = records.read_record(settings.output_dir) if settings.overwrite else None
@@ -66,7 +66,8 @@ class BatchJob:
         elif self.restarts >= self.max_requeues:
             console.say(f"Job {self.id} is not requeued: it has reached --max-requeues {self.max_requeues}. {again}")
         else:
-            why = "stopped" if state.running else "was pre-empted" if state.pre_empted else "reached its time limit"
+            ended = "was pre-empted" if state.pre_empted else "reached its time limit"
+            why = "stopped" if state.running else ended
             console.say(f"Job {self.id} {why} before the end. Requeue {self.restarts + 1} of {self.max_requeues}.")
             # A plain requeue would also revive a job that was cancelled a moment ago.
             only_if_running = ["Incomplete"] if state.running else []

@@ -61,4 +61,5 @@ def seconds_in(text: str) -> int | None:
 
 def as_time(seconds: int) -> str:
     days, rest = divmod(seconds, 86400)
-    return f"{f'{days}-' if days else ''}{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+    clock = f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+    return f"{days}-{clock}" if days else clock

@@ -65,11 +65,12 @@ def warning_seconds(slurm: SlurmSettings, plan: Plan) -> int:
 
 def options_for(slurm: SlurmSettings, nodes: int, gpus: int, warning: int, log_folder: Path) -> list[str]:
     """Each as --name or --name=value."""
+    typed_gpus = f"{slurm.gpu_type}:{gpus}" if slurm.gpu_type else gpus
     values = {
         "job-name": slurm.job_name,
         "nodes": nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": (f"{slurm.gpu_type}:{gpus}" if slurm.gpu_type else gpus) if gpus else None,
+        "gpus-per-node": typed_gpus if gpus else None,
         "cpus-per-task": slurm.cpus_per_node or CPUS_FOR_A_GPU * max(gpus, 1),
         "mem": slurm.memory,
         "time": slurm.time and as_time(slurm.time),

@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ftrun.launching.slurm.commands import seconds_in
 from ftrun.settings import types as t
-from ftrun.settings.definition import Group, Settings, setting
+from ftrun.settings.definition import Settings, SettingsSection, setting
 
 MAX_REQUEUES = 50
 CPUS_FOR_A_GPU = 4
@@ -37,22 +36,19 @@ def parse_option(value: Any) -> str:
     return f"{match[1]}={match[2]}" if match[2] else match[1]
 
 
-def matching(pattern: str, complaint: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(complaint)
-        return text
-
-    return check
+def plain_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.,:@+/-]+", text):
+        raise ValueError("may hold only letters, digits and _.,:@+/-")
+    return text
 
 
-PlainName = Annotated[t.Name, AfterValidator(matching(r"[\w.,:@+/-]+", "may hold only letters, digits and _.,:@+/-"))]
+PlainName = Annotated[t.Name, AfterValidator(plain_name)]
 TimeLimit = Annotated[int, Field(gt=0), BeforeValidator(parse_time_limit)]
 Options = Annotated[tuple[str, ...], t.each(parse_option), BeforeValidator(t.parse_several)]
 
 
 # fmt: off
-class SlurmSettings(Group):
+class SlurmSettings(SettingsSection):
     """Slurm"""
 
     gpus_per_node: t.Whole | None = setting(

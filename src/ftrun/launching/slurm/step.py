@@ -1,7 +1,7 @@
 """`ftrun train` on every node of an allocation, under one srun.
 
 srun's own rules do not fit: it would kill node 0 while that still writes, and it gives the highest exit code,
-in which one node's 75 hides another's error. So each task prints its code, and `Step` decides.
+in which one node's 75 hides another's error. So each task prints its code, and `JobStep` decides.
 """
 
 import os
@@ -14,19 +14,19 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from ftrun import console
 from ftrun.errors import FtrunError, Stopped, UserError
+from ftrun.launching.signals import handling_stop_signals
 from ftrun.launching.slurm import commands
 from ftrun.ranks import cluster
-from ftrun.ranks.rank import die_with_parent, stop_signals
+from ftrun.ranks.rank import die_with_parent
 from ftrun.settings import Settings
 from ftrun.settings.sources import as_flags, is_empty, without_settings
 
 STOPPED = Stopped.exit_code
-FIRST_WORDS, LAST_WORDS = "this node takes signals now", "this node's exit code is"
-TASK_LINE = re.compile(rf"\s*(\d+): (?:{FIRST_WORDS}|{LAST_WORDS} (\d+))\s*".encode())
+READY_LINE, EXIT_LINE = "this node takes signals now", "this node's exit code is"
+TASK_LINE = re.compile(rf"\s*(\d+): (?:{READY_LINE}|{EXIT_LINE} (\d+))\s*".encode())
 # Once one node has failed or stopped, the others have at most their records left to write.
 STRAGGLER_SECONDS = 30.0
 POLL_SECONDS, REQUEUE_SECONDS = 0.2, 60
@@ -34,7 +34,7 @@ POLL_SECONDS, REQUEUE_SECONDS = 0.2, 60
 NOT_INHERITED = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS\w*|NPROCS|GPUS|\w+_BIND\w*|PTY_\w+|DISTRIBUTION)")
 
 
-class Step:
+class JobStep:
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self.settings, self.environ = settings, environ
         self.nodes = cluster.nodes_to_use(settings, environ)
@@ -48,9 +48,9 @@ class Step:
             raise UserError("srun is not on PATH, so the job's other nodes cannot be used. Add it, or pass --nodes 1.")
         if (allocated := cluster.number(self.environ, "SLURM_JOB_NUM_NODES")) > self.nodes:
             console.warn(f"the run takes {self.nodes} of the job's {allocated} nodes, and the rest stay idle.")
-        before = {number: signal.signal(number, self.note_signal) for number in stop_signals()}
-        try:
-            with subprocess.Popen(
+        with (
+            handling_stop_signals(self.note_signal),
+            subprocess.Popen(
                 self.command(),
                 env={key: value for key, value in without_settings(self.environ).items() if inherited(key)},
                 stdin=subprocess.DEVNULL,
@@ -58,35 +58,34 @@ class Step:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # on SIGTERM srun kills its tasks at once, so it must not get this one's
                 preexec_fn=die_with_parent(),
-            ) as srun:
-                (reader := threading.Thread(target=self.relay, args=[srun.stdout], daemon=True)).start()
-                self.watch(srun, on_sigterm)
-                reader.join()
-            return self.exit_code(srun.returncode)
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            ) as srun,
+        ):
+            reader = threading.Thread(target=self.relay, args=[srun.stdout], daemon=True)
+            reader.start()
+            self.watch(srun, on_sigterm)
+            reader.join()
+            return self.exit_code(srun.wait())
 
-    def note_signal(self, number: int, _frame: Any) -> None:
+    def note_signal(self, number: int, _frame: object) -> None:
         self.signals.append(number)
 
     def command(self) -> list[str]:
         settings = self.settings.model_copy(update={"nodes": self.nodes, "time_budget": self.time_budget()})
         layout = [f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
-        if gpus := self.gpus_a_node():
+        if gpus := self.gpus_per_node():
             layout.append(f"--gpus-per-node={gpus}")
         # A task that can still print its code exits 0, so a bad exit is one that was killed or could not start.
         conduct = ["--kill-on-bad-exit=1", "--wait=0", "--overlap", "--export=ALL", "--label"]
         return ["srun", *layout, *conduct, sys.executable, "-m", "ftrun.cli.slurm_task", *as_flags(settings)]
 
-    def gpus_a_node(self) -> int:
-        """0 unless they were asked for by task or in all. A step inherits those rules, and would get too few."""
+    def gpus_per_node(self) -> int:
+        """0 unless the job used --gpus or --gpus-per-task. A step that inherited those would get too few GPUs."""
         in_all, a_task = (self.environ.get(f"SLURM_{name}", "0").split(":")[-1] for name in ("GPUS", "GPUS_PER_TASK"))
         total = int(in_all) or int(a_task) * cluster.number(self.environ, "SLURM_NTASKS")
         return total // cluster.number(self.environ, "SLURM_JOB_NUM_NODES")
 
     def time_budget(self) -> float | None:
-        """Slurm's warning comes at a time guessed beforehand. A budget goes by measured steps and saves."""
+        """Slurm's signal is timed by an estimate made at submission; a time budget uses measured step times."""
         try:
             left = commands.job_state(self.environ).seconds_left
         except FtrunError as problem:
@@ -150,7 +149,7 @@ def inherited(variable: str) -> bool:
     return not NOT_INHERITED.fullmatch(variable)
 
 
-def spread(settings: Settings, environ: Mapping[str, str]) -> int | None:
+def train_on_allocation(settings: Settings, environ: Mapping[str, str]) -> int | None:
     """Run `ftrun train` on an allocation's nodes and give its exit code. None if this process should train."""
     placed = cluster.in_step(environ) or settings.node_rank is not None or not is_empty(environ.get("PET_NNODES"))
     if placed or not cluster.number(environ, "SLURM_JOB_NUM_NODES"):
@@ -158,4 +157,4 @@ def spread(settings: Settings, environ: Mapping[str, str]) -> int | None:
     # salloc leaves its shell on the login node, where even a run on one node must not train.
     if cluster.nodes_to_use(settings, environ) == 1 and ("SLURMD_NODENAME" in environ or not shutil.which("srun")):
         return None
-    return Step(settings, environ).run()
+    return JobStep(settings, environ).run()

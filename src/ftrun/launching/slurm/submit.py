@@ -27,7 +27,7 @@ TEXT_FILES = ("system_prompt_file", "chat_template", "prompt_template")
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     submission: Submission
     settings: Settings
     options: list[str]
@@ -38,7 +38,7 @@ class Request:
         return script
 
 
-def checked(submission: Submission, *, may_write: bool) -> Request:
+def checked(submission: Submission, *, may_write: bool) -> JobRequest:
     """Find what the job would find wrong before step 1. Trying the destination writes to it."""
     job_dir = Path(submission.job_dir)
     settings, hardware = placed(submission)
@@ -61,7 +61,7 @@ def checked(submission: Submission, *, may_write: bool) -> Request:
     warning = sbatch.warning_seconds(submission, job.plan)
     console.say(f"The job will save and requeue {as_time(warning)} before its time limit, or sooner if it must.")
     options = sbatch.options_for(submission, hardware.nodes, gpus, warning, job_dir)
-    return Request(submission, settings.model_copy(update={"rebuild_cache": False}), options)
+    return JobRequest(submission, settings.model_copy(update={"rebuild_cache": False}), options)
 
 
 def placed(submission: Submission) -> tuple[Settings, Hardware]:
@@ -84,12 +84,7 @@ def placed(submission: Submission) -> tuple[Settings, Hardware]:
     return settings, replace(hardware, nodes=nodes, devices_per_node=gpus or 1)
 
 
-def printable_script(request: Request, environ: Mapping[str, str]) -> str:
-    """Nothing is written, so the settings stand in the script itself."""
-    return request.script(as_flags(request.settings), environ)
-
-
-def submit(request: Request, environ: Mapping[str, str]) -> tuple[str, Path, Path]:
+def submit(request: JobRequest, environ: Mapping[str, str]) -> tuple[str, Path, Path]:
     """Returns the job's id, its script and its log."""
     job_dir = Path(request.submission.job_dir).absolute()
     folder = job_dir / "ftrun-jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

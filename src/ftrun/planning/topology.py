@@ -12,39 +12,38 @@ SHARDED = ("fsdp", "zero3", "zero3_offload")
 CPU_RANKS_FOR_A_PROFILE = 2
 
 
-class Placement(NamedTuple):
+class Topology(NamedTuple):
     profile: str
     ranks: int
     nodes: int
     reason: str
 
 
-def placements(settings: Settings, hardware: Hardware) -> list[Placement]:
-    """METHOD's profile, then what to move to if it does not fit. A profile that was asked for stands alone."""
+def topologies(settings: Settings, hardware: Hardware) -> list[Topology]:
+    """METHOD's default profile, then those to try if it does not fit. An explicit profile has no alternatives."""
     ranks, nodes = ranks_and_nodes(settings, hardware)
     method = settings.effective_method
     if settings.profile or settings.hsdp:
         profile = named_profile(settings) or "fsdp"
         reason = f"{settings.profile} was asked for" if settings.profile else "--hsdp uses fsdp"
         require_possible(profile, settings, ranks)
-        return [Placement(profile, ranks, nodes, reason)]
+        return [Topology(profile, ranks, nodes, reason)]
 
+    fsdp = Topology("fsdp", ranks, nodes, "fsdp shards the base")
     if ranks == 1:
-        options = [("single", 1, f"{method} on one device has nothing to shard")]
+        options = [Topology("single", 1, nodes, f"{method} on one device has nothing to shard")]
     elif method == "full":
-        options = [("fsdp", ranks, "full on several devices shards weights, gradients and optimizer state")]
+        options = [fsdp._replace(reason="full on several devices shards weights, gradients and optimizer state")]
+    elif method == "qlora" and not settings.num_processes and nodes == 1:
+        options = [Topology("single", 1, 1, "qlora runs on one device unless more ranks are asked for"), fsdp]
     else:
-        alone = method == "qlora" and not settings.num_processes and nodes == 1
-        options = [
-            ("single", 1, "qlora runs on one device unless more ranks are asked for")
-            if alone
-            else ("ddp", ranks, f"{method} on several devices keeps a copy of the base on each"),
-            ("fsdp", ranks, "fsdp shards the base"),
-        ]
+        reason = f"{method} on several devices keeps a copy of the base on each"
+        options = [Topology("ddp", ranks, nodes, reason), fsdp]
     # On a CPU, offloading would move state to the memory that it is already in.
     if method == "full" and hardware.device == "cuda":
-        options.append(("zero3_offload", ranks, "zero3_offload keeps weights and optimizer state in host RAM"))
-    return [Placement(profile, count, nodes, reason) for profile, count, reason in options]
+        reason = "zero3_offload keeps weights and optimizer state in host RAM"
+        options.append(Topology("zero3_offload", ranks, nodes, reason))
+    return options
 
 
 def ranks_and_nodes(settings: Settings, hardware: Hardware) -> tuple[int, int]:
@@ -81,18 +80,16 @@ def require_possible(profile: str, settings: Settings, ranks: int) -> None:
         raise UserError(f"--hsdp needs the fsdp profile, not {profile}.")
 
 
-def placement_notes(placement: Placement, settings: Settings, hardware: Hardware) -> list[str]:
+def topology_notes(topology: Topology, settings: Settings, hardware: Hardware) -> list[str]:
     if hardware.device == "cpu":
-        if placement.ranks > placement.nodes and not settings.num_processes:
-            return [
-                f"There is no GPU, so {placement.profile} gets {placement.ranks} CPU ranks; --num-processes sets it."
-            ]
+        if topology.ranks > topology.nodes and not settings.num_processes:
+            return [f"There is no GPU, so {topology.profile} gets {topology.ranks} CPU ranks; --num-processes sets it."]
         return []
-    gpus = max(hardware.nodes, placement.nodes) * hardware.devices_per_node
-    if placement.ranks == gpus:
+    gpus = max(hardware.nodes, topology.nodes) * hardware.devices_per_node
+    if topology.ranks == gpus:
         return []
     flags = "--profile ddp" if named_profile(settings) == "single" else f"--num-processes {gpus}"
     if (settings.nodes or hardware.nodes) < hardware.nodes:
         flags += f" --nodes {hardware.nodes}"
-    idle = gpus - placement.ranks
+    idle = gpus - topology.ranks
     return [f"{idle} of {gpus} GPUs {'stays' if idle == 1 else 'stay'} idle. {flags} uses them all."]
