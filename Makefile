@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Each test process starts ranks of its own, so more than a few only get in each other's way.
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
+# The checks start hundreds of processes. With no bytecode cache each compiles ftrun, and in the install checks torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-quick test-slow lint wheel-check torch-check interop bench soak docs
 
