@@ -73,3 +73,17 @@ def lora(job):
 def unbroken(lora, tmp_path_factory):
     workers(**lora, output_dir=(output := tmp_path_factory.mktemp("unbroken")))
     return output
+
+
+@pytest.fixture
+def fake_command(tmp_path, monkeypatch):
+    """Put a shell script of that name first on the PATH."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+    def install(name, script):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    return install

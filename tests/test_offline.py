@@ -15,6 +15,7 @@ from support.command import flags, ftrun, run
 from support.runs import metrics_of, workers
 
 WATCH = Path(__file__).parent / "support/network"
+WORKER = [sys.executable, "-m", "ftrun.worker"]
 LOAD = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
 KERNEL = """
 import pathlib, types, torch
@@ -81,7 +82,7 @@ def test_train_and_chat_ask_for_nothing(watched, job, tmp_path):
 @pytest.mark.slow
 def test_the_other_commands_and_a_lone_worker_ask_for_nothing(watched, job, tmp_path):
     output = tmp_path / "output"
-    run([sys.executable, "-m", "ftrun.worker", *flags(**job, method="qlora", output_dir=output)])
+    run([*WORKER, *flags(**job, method="qlora", output_dir=output)])
     ftrun("export", output / "checkpoints", tmp_path / "exported")
     ftrun("merge", adapter_dir=output / "adapter", merge_base="dequantized", output_dir=tmp_path / "merged")
     ftrun("plan", **job)
@@ -105,7 +106,8 @@ def test_from_python_a_hub_model_and_repository_are_all_that_is_asked_for(watche
 
 @pytest.mark.launch
 def test_kernels_that_are_asked_for_and_cannot_be_had_stop_the_run_before_step_1(watched, lora, tmp_path):
-    refusal = ftrun("train", "--hub-kernels", expect=2, **lora, output_dir=tmp_path / "output").output
+    # A lone worker imports the libraries once. The next test shows that `ftrun train` passes the flag to its ranks.
+    refusal = run([*WORKER, "--hub-kernels", *flags(**lora, output_dir=tmp_path / "output")], expect=2).output
     assert "--hub-kernels: the kernels could not be loaded" in refusal
     assert "Traceback" not in refusal
     assert any("kernels-community" in path for path in watched.contacts())

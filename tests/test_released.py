@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from slurm.jobs import Job, started_cluster
+from launching.slurm.jobs import Job, started_cluster
 
 import ftrun
 from ftrun.cli import main

@@ -1,59 +1,94 @@
 """Ranks that are started before the plan is known."""
 
 import os
+import signal
 import subprocess
+from contextlib import contextmanager
 
 import psutil
 import pytest
 import torch
 
+import ftrun
 from ftrun.launching.launcher import is_alive
 from support import tiny
-from support.command import FTRUN, flags, ftrun
-from support.runs import assert_engine, assert_same_run, faults, wait_until
+from support.command import FTRUN, flags
+from support.runs import assert_engine, assert_same_run, faults, metrics_of, wait_until
 
 pytestmark = pytest.mark.launch
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the guess would be right")
-def test_a_wrong_guess_of_the_hardware_changes_nothing(lora, unbroken, tmp_path):
-    (tool := tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\ntouch $0.asked\n" + "".join(f"echo {n}, GPU-{n}, A100, 80000, 8.0, Disabled\n" for n in (0, 1))
-    )
-    tool.chmod(0o755)
-    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
-    ftrun("train", env=environment, **lora, output_dir=(output := tmp_path / "out"))
-    assert (tmp_path / "nvidia-smi.asked").exists()
-    assert_engine(output, "single", 1)
+def test_python_callers_get_a_result_or_an_exception_whatever_the_hardware_was_guessed_to_be(
+    lora, unbroken, tmp_path, fake_command, monkeypatch
+):
+    asked, output = tmp_path / "asked", tmp_path / "out"
+    # With a GPU the guess would be right.
+    if misled := not torch.cuda.is_available():
+        cards = "".join(f"echo {n}, GPU-{n}, A100, 80000, 8.0, Disabled\n" for n in (0, 1))
+        fake_command("nvidia-smi", f"echo $1 >> {asked}\n{cards}")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    handler = signal.getsignal(signal.SIGTERM)
+    result = ftrun.train(ftrun.Settings(**lora, output_dir=output))
+    if misled:
+        assert asked.read_text().count("--query-gpu=index,uuid") == 1
+        assert_engine(output, "single", 1)
     assert_same_run(output, unbroken, lora["model_dir"])
+    assert (result.output_dir, result.steps) == (str(output), 6)
+    assert result.last_loss == pytest.approx(metrics_of(unbroken)[-1]["loss"], abs=1e-4)
+    assert signal.getsignal(signal.SIGTERM) == handler
+    with pytest.raises(ftrun.UserError, match="seed was 42"):
+        ftrun.train(ftrun.Settings(**lora, seed=1, output_dir=output))
 
 
-@pytest.mark.parametrize("ending", ["training", "a bad row", "SIGTERM", "SIGKILL"])
-def test_waiting_ranks_train_or_end_with_the_command(lora, tmp_path, ending):
+@contextmanager
+def held_while_planning(folder, settings, *, trains):
+    """A live `ftrun train` with two waiting ranks. It plans once folder/go exists, and must leave no process."""
+    folder.mkdir(exist_ok=True)
     planted = faults(
-        {"at": "planning", "touch": tmp_path / "held", "wait_for": tmp_path / "go"},
-        {"at": "step", "touch": tmp_path / "pid", "never": ending != "training"},
+        {"at": "planning", "touch": folder / "held", "wait_for": folder / "go"},
+        {"at": "step", "touch": folder / "pid", "never": not trains},
     )
-    settings = lora | {"num_processes": 2, "output_dir": tmp_path / "out"}
-    if ending == "a bad row":
-        settings["dataset_dir"] = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "no answer"}])
-    process = psutil.Popen([*FTRUN, "train", *flags(**settings)], env=os.environ | planted, stderr=subprocess.PIPE)
+    command = [*FTRUN, "train", *flags(**settings, num_processes=2, output_dir=folder / "out")]
+    process = psutil.Popen(command, env=os.environ | planted, stderr=subprocess.PIPE)
     family = [process]
     try:
-        wait_until(lambda: (tmp_path / "held").exists() or process.poll() is not None)
+        wait_until(lambda: (folder / "held").exists() or process.poll() is not None)
         wait_until(lambda: len(process.children(recursive=True)) >= 3 or process.poll() is not None)
         family += process.children(recursive=True)
         assert len(family) >= 4
-        {"SIGTERM": process.terminate, "SIGKILL": process.kill}.get(ending, (tmp_path / "go").touch)()
-        said = process.communicate(timeout=300)[1].decode()
-        assert process.returncode == {"training": 0, "a bad row": 2, "SIGTERM": 75, "SIGKILL": -9}[ending], said
+        yield process
         wait_until(lambda: not any(map(is_alive, family)), 60)
     finally:
         for member in filter(is_alive, family):
             member.kill()
+    if trains:
+        assert int((folder / "pid").read_text()) in [member.pid for member in family]
+
+
+def assert_exits(process, code):
+    said = process.communicate(timeout=600)[1].decode()
+    assert process.returncode == code, said
     assert "Traceback" not in said
-    if ending == "training":
-        assert int((tmp_path / "pid").read_text()) in [member.pid for member in family]
-        assert_engine(tmp_path / "out", "ddp", 2)
-    elif ending != "SIGKILL":
+
+
+def test_waiting_ranks_train_in_two_runs_that_share_a_machine(lora, unbroken, tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    with held_while_planning(a, lora, trains=True) as first, held_while_planning(b, lora, trains=True) as second:
+        (a / "go").touch()
+        (b / "go").touch()
+        assert_exits(first, 0)
+        assert_exits(second, 0)
+    for folder in (a, b):
+        assert_engine(folder / "out", "ddp", 2)
+        assert_same_run(folder / "out", unbroken, lora["model_dir"])
+
+
+@pytest.mark.parametrize(("ending", "code"), [("a bad row", 2), ("SIGTERM", 75), ("SIGKILL", -9)])
+def test_waiting_ranks_end_with_the_command(lora, tmp_path, ending, code):
+    if ending == "a bad row":
+        lora = lora | {"dataset_dir": tiny.write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "no answer"}])}
+    with held_while_planning(tmp_path, lora, trains=False) as process:
+        {"SIGTERM": process.terminate, "SIGKILL": process.kill, "a bad row": (tmp_path / "go").touch}[ending]()
+        assert_exits(process, code)
+    if ending != "SIGKILL":
         assert not (tmp_path / "out").exists()

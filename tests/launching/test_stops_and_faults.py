@@ -2,13 +2,11 @@
 
 import os
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import psutil
 import pytest
 
-import ftrun as package
 from ftrun.launching.launcher import is_alive
 from support.command import FTRUN, flags, ftrun, run
 from support.runs import assert_engine, assert_same_run, faults, metrics_of, record_of, wait_until, workers
@@ -139,11 +137,20 @@ def test_the_failing_ranks_own_error_is_shown(lora, tmp_path):
     assert "the fan fell off" in (tmp_path / "out/run/report.html").read_text()
 
 
-def test_a_dead_rank_is_named_and_the_run_restarts(lora, unbroken, tmp_path):
-    planted = faults({"at": "step", "step": 5, "rank": 1, "signal": "SIGKILL", "once": tmp_path / "once"})
-    result = ftrun("train", env=planted, **lora, **TWO, max_restarts=1, output_dir=(output := tmp_path / "out"))
-    assert "rank 1 on" in result.output and "died" in result.output and "Restart 1 of 1" in result.output
-    assert [start["step"] for start in record_of(output)["starts"]] == [0, 3]
+def test_the_run_restarts_after_running_out_of_memory_and_after_a_dead_rank(lora, unbroken, tmp_path):
+    planted = faults(
+        {"at": "step", "step": 5, "rank": 1, "fail": "out_of_memory", "once": tmp_path / "out of memory"},
+        {"at": "step", "step": 6, "rank": 1, "signal": "SIGKILL", "once": tmp_path / "killed"},
+    )
+    settings = {name: value for name, value in lora.items() if name != "micro_batch_tokens"} | TWO
+    result = ftrun("train", env=planted, **settings, max_restarts=1, output_dir=(output := tmp_path / "out"))
+    shrunk, _, restarted = result.stderr.partition("The result is the same.")
+    assert "rank 1 ran out of memory" in shrunk
+    # Shrinking the micro-batches has not used up the one restart.
+    assert "rank 1 on" in restarted and "died" in restarted and "Restart 1 of 1" in restarted
+    first, second, third = (int(part.split()[0]) for part in result.stdout.split("--micro-batch-tokens")[1:])
+    assert record_of(output)["plan"]["micro_batch_tokens"] == third == second < first
+    assert [start["step"] for start in record_of(output)["starts"]] == [0, 3, 3]
     assert_layout(output, TWO)
     assert_same_run(output, unbroken, lora["model_dir"])
 
@@ -163,17 +170,6 @@ def test_a_hung_rank_ends_the_run(lora, tmp_path, layout, fault, message):
     assert_layout(tmp_path / "o", layout)
     pid = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(pid) or not is_alive(psutil.Process(pid))
-
-
-def test_running_out_of_memory_shrinks_the_micro_batches_and_changes_nothing(lora, unbroken, tmp_path):
-    planted = faults({"at": "step", "step": 5, "rank": 1, "fail": "out_of_memory", "once": tmp_path / "once"})
-    settings = {name: value for name, value in lora.items() if name != "micro_batch_tokens"} | TWO
-    result = ftrun("train", env=planted, **settings, output_dir=(output := tmp_path / "out"))
-    assert "rank 1 ran out of memory" in result.output
-    first, second = (int(part.split()[0]) for part in result.stdout.split("--micro-batch-tokens")[1:])
-    assert record_of(output)["plan"]["micro_batch_tokens"] == second < first
-    assert_engine(output, "fsdp", 2)
-    assert_same_run(output, unbroken, lora["model_dir"])
 
 
 def test_out_of_memory_under_another_launcher_is_remembered_until_nothing_is_left(lora, tmp_path):
@@ -202,22 +198,3 @@ def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(lora, unbroken,
     assert_engine(tmp_path, "ddp", 2)
     assert "step 3 of 6 is next" in workers(**lora, output_dir=tmp_path).output
     assert_same_run(tmp_path, unbroken, lora["model_dir"])
-
-
-def test_two_runs_share_a_machine(lora, unbroken, tmp_path):
-    commands = [[*FTRUN, "train", *flags(**lora, num_processes=2, output_dir=tmp_path / name)] for name in "ab"]
-    processes = [subprocess.Popen(command) for command in commands]
-    assert [process.wait(600) for process in processes] == [0, 0]
-    for name in "ab":
-        assert_engine(tmp_path / name, "ddp", 2)
-        assert_same_run(tmp_path / name, unbroken, lora["model_dir"])
-
-
-def test_python_callers_get_a_result_or_an_exception(lora, unbroken, tmp_path):
-    handler = signal.getsignal(signal.SIGTERM)
-    result = package.train(package.Settings(**lora, output_dir=tmp_path))
-    assert (result.output_dir, result.steps) == (str(tmp_path), 6)
-    assert result.last_loss == pytest.approx(metrics_of(unbroken)[-1]["loss"], abs=1e-4)
-    assert signal.getsignal(signal.SIGTERM) == handler
-    with pytest.raises(package.UserError, match="seed was 42"):
-        package.train(package.Settings(**lora, seed=1, output_dir=tmp_path))

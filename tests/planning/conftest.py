@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "dtype": "bfloat16"}
@@ -22,17 +20,3 @@ def configs(tmp_path_factory):
     for name, (architecture, options) in CONFIGS.items():
         AutoConfig.for_model(architecture, **options).save_pretrained(folder / name)
     return {name: str(folder / name) for name in CONFIGS}
-
-
-@pytest.fixture
-def fake_command(tmp_path, monkeypatch):
-    """Put a shell script of that name first on the PATH."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-
-    def install(name, script):
-        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
-        (folder / name).chmod(0o755)
-
-    return install

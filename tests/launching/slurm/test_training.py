@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from slurm.jobs import sbatch
+from launching.slurm.jobs import sbatch
 
 from ftrun import publishing
 from support.command import FTRUN, flags, run

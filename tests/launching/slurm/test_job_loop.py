@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from slurm.jobs import sbatch, started_cluster
+from launching.slurm.jobs import sbatch, started_cluster
 
 from ftrun.cli import main
 from support.command import FTRUN, flags, run

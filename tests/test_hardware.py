@@ -49,6 +49,17 @@ def test_visible_gpus(visible, count, free, bf16, fake_command, monkeypatch):
     assert (found.device_bytes, found.fast_bf16) == (free * MIB, bf16)
 
 
+def test_an_earlier_answer_of_nvidia_smi_is_used_again(fake_command, monkeypatch):
+    fake_command("nvidia-smi", CARDS)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,0")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    described = hardware.gpus_from_nvidia_smi()
+    assert [gpu.free_bytes for gpu in described] == [81000 * MIB]  # card 0 must not take the MIG slice's place
+    fake_command("nvidia-smi", CARDS.replace("81000", "5"))
+    assert detect_hardware(smi_gpus=described).device_bytes == 81000 * MIB
+    assert detect_hardware().device_bytes == 5 * MIB
+
+
 def test_a_child_is_asked_about_a_mig_slice(fake_command, monkeypatch):
     fake_command("nvidia-smi", CARDS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")

@@ -15,7 +15,7 @@ import pytest
 
 from support.command import run
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CLUSTER = Path(__file__).with_name("cluster.sh")
 TEMPLATE = ROOT / "launch/slurm.sbatch"
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from slurm.jobs import Job, started_cluster
+from launching.slurm.jobs import Job, started_cluster
 
 from ftrun.cli import main
 from support import tiny

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from slurm.jobs import CLUSTER, ROOT, TEMPLATE, require
+from launching.slurm.jobs import CLUSTER, ROOT, TEMPLATE, require
 
 from ftrun import UserError, load_settings
 from ftrun.cli import main
