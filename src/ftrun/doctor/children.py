@@ -51,9 +51,7 @@ def given_ranks(settings: Settings, hardware: Hardware) -> TrialRanks:
 
 def local_ranks(count: int) -> TrialRanks:
     here = [variables(rank, rank, count) for rank in range(count)]
-    return TrialRanks(count, here).meeting_at(
-        "127.0.0.1", free_port()
-    )
+    return TrialRanks(count, here).meeting_at("127.0.0.1", free_port())
 
 
 def variables(rank: int, local_rank: int, total: int) -> Environment:
