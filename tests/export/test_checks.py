@@ -106,10 +106,10 @@ def test_the_manifest_has_the_final_records_and_no_working_files(base_of, tmp_pa
         lambda report: write_json(tmp_path / "run/run.json", report | {"state": "finished"}),
     )
     manifest = read_manifest(tmp_path)
-    assert (manifest["format_version"], manifest["run_id"], manifest["step"]) == (1, "run-1", 2)
+    assert (manifest.format_version, manifest.run_id, manifest.step) == (1, "run-1", 2)
     on_disk = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
     unlisted = {"manifest.json", "run/lock", "run/logs/rank0.log", "checkpoints/step-1/state"}
-    assert on_disk - set(manifest["files"]) == unlisted
+    assert on_disk - set(manifest.files) == unlisted
     assert verify(tmp_path) == []
     assert json.loads(json.dumps(report)) == report
 

@@ -34,7 +34,7 @@ def test_from_a_base_on_s3_to_an_output_on_s3(s3, settings, tmp_path):
     fetched = tmp_path / "fetched"
     s3.fs.get(f"{s3.uri}/out/", str(fetched), recursive=True)
     names = {path.relative_to(fetched).as_posix() for path in fetched.rglob("*") if path.is_file()}
-    assert names == {"manifest.json", *read_manifest(fetched)["files"]}
+    assert names == {"manifest.json", *read_manifest(fetched).files}
     assert read_json(fetched / "run/run.json")["state"] == "finished"
     results = read_json(fetched / "train_results.json")
     assert results["probe_loss_exported"] == pytest.approx(results["probe_loss_trained"], abs=1e-4)

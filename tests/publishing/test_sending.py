@@ -67,7 +67,7 @@ def test_another_run_needs_overwrite_and_leaves_no_stale_file(output, place, tmp
     assert verify(place.location) == []
     assert main(["publish", str(other), place.location, "--overwrite"]) == 0
     assert place.files() == OTHER_MODEL | {"notes.txt": b"mine"}
-    assert read_manifest(place.location)["run_id"] == "run-2"
+    assert read_manifest(place.location).run_id == "run-2"
 
 
 def test_foreign_files_in_the_way_are_set_aside_never_deleted(output, place):
@@ -175,7 +175,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_model_and_no_false_one(output, tm
         assert (verify(folder) == []) == (folder / "manifest.json").exists()
         finish_interrupted(folder)
         assert verify(folder) == []
-        outcomes.append(read_manifest(folder)["run_id"])
+        outcomes.append(read_manifest(folder).run_id)
         publish(output, str(folder), overwrite=True)
         assert files_in(folder) == MODEL
     assert [run for run, _ in itertools.groupby(outcomes)] == ["run-0", "run-1"]

@@ -60,8 +60,8 @@ def from_given(settings: Settings, whole: list[Checkpoint], notes: list[str]) ->
     origin = str(settings.resume_from).rstrip("/")
     # The same command again must not go back to where it first began, which may be gone by now.
     if since := [one for one in whole if one.record["resumed_from"] == origin]:
-        start = Start(run_id=since[0].record["run_id"], checkpoints=since, origin=origin, notes=notes)
-        return replace(start, given=absolute(origin))
+        run_id = since[0].record["run_id"]
+        return Start(run_id=run_id, checkpoints=since, origin=origin, given=absolute(origin), notes=notes)
     given = open_checkpoint(origin)
     run_id = given.record["run_id"]
     foreign = any(checkpoint.record["run_id"] != run_id for checkpoint in whole)
@@ -139,7 +139,8 @@ def with_output(
             and same_run(done)
             and wanted.items() <= done["settings"].items()
             and (not settings.resume_from or start.checkpoints[0].step == done["step"])
-            and (publishing.read_manifest(location) or {}).get("run_id") == done["run_id"]
+            and (listed := publishing.read_manifest(location))
+            and listed.run_id == done["run_id"]
             and not publishing.verify(location)
         ):
             return replace(start, ours=ours, exported=location)

@@ -2,9 +2,10 @@
 
 import argparse
 import json
-import os
+import math
 import re
 import sys
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ftrun.errors import UserError
 from ftrun.model import hub_kernels
 from ftrun.settings.checks import check_inputs
 from ftrun.settings.flags import add_settings, settings_from
+from ftrun.storage.files import replacement_for
 
 BAR_WIDTH = 40
 SHOWN_CHARACTERS = 600
@@ -54,19 +56,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def write_dump(examples: Any, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     # A pipe or a link, such as /dev/stdout, must be written to and not replaced.
     in_place = path.is_symlink() or (path.exists() and not path.is_file())
-    target = path if in_place else path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with target.open("w") as file:
-            for ids, labels in examples:
-                file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
-        if not in_place:
-            target.replace(path)
-    finally:
-        if not in_place:
-            target.unlink(missing_ok=True)
+    with nullcontext(path) if in_place else replacement_for(path) as target, target.open("w") as file:
+        for ids, labels in examples:
+            file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
 
 
 def print_figures(stats: dict[str, Any]) -> None:
@@ -77,9 +71,10 @@ def print_figures(stats: dict[str, Any]) -> None:
     print(f"\nTokens in an example (MAX_SEQ_LEN {stats['max_seq_len']:,}; the longest row has {stats['longest']:,})")
     edges, counts = stats["histogram"]["edges"], stats["histogram"]["counts"]
     for low, high, count in zip(edges, edges[1:], counts, strict=False):
-        bar = "#" * -(-count * BAR_WIDTH // max(counts))
+        bar = "#" * math.ceil(count * BAR_WIDTH / max(counts))
         limit = f"  <- MAX_SEQ_LEN, {stats['cut']:,} cut" if high == stats["max_seq_len"] else ""
-        print(f"{low:>7,} - {high - (high < edges[-1]):<7,} {bar:<{BAR_WIDTH}} {count:,}{limit}")
+        last = high if high == edges[-1] else high - 1  # only the last bin includes its upper edge
+        print(f"{low:>7,} - {last:<7,} {bar:<{BAR_WIDTH}} {count:,}{limit}")
 
 
 def print_examples(examples: Any, tokenizer: Any, count: int) -> None:

@@ -1,11 +1,9 @@
 """From trained weights to an output folder: stage, check, and move into place."""
 
-import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +20,13 @@ from ftrun.export.tokenizer_files import changed_token_ids, write_tokenizer
 from ftrun.export.trained import TrainedModel
 from ftrun.model.files import model_folder
 from ftrun.model.format import TrainedFormat
-from ftrun.publishing.manifest import MANIFEST, RUN_RECORDS, describe, new_manifest
+from ftrun.publishing.manifest import FORMAT_VERSION, MANIFEST, RUN_RECORDS, FileEntry, Manifest, file_entries
 from ftrun.publishing.replacing import STAGING, staged
 from ftrun.settings import Settings, is_s3
-from ftrun.storage.files import write_json
+from ftrun.storage.files import fsync, write_atomically, write_json
 from ftrun.storage.stores import LocalStore
 from ftrun.storage.tensor_file import TensorSpec, write_tensors
+from ftrun.version import __version__
 
 
 def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None:
@@ -86,27 +85,29 @@ def export_model(
     """Write the model into `folder` and return a report. If a check fails, what was there stays as it was."""
     settings, format = trained.settings, trained.format
     base = StoredModel(model_folder(settings), settings)
-    check_seconds: list[float] = []
     with staged(folder) as staging:
         token_ids = changed_token_ids(settings, trained.tokenizer, format)
         for name, alone in _tokenizer_folders(settings).items():
             write_tokenizer(staging / name, settings, trained.tokenizer, format, alone=alone)
             write_generation_config(base.folder, staging / name, format.stop_token_ids, token_ids, quiet=True)
 
-        adapter, changes, digests, tensors = None, None, {}, 0
+        adapter, changes, digests = None, None, {}
+        tensors, check_seconds = 0, 0.0
         if settings.uses_adapter:
             adapter = staging if settings.save_mode == "adapter" else staging / "adapter"
             _write_adapter(trained, adapter)
-            with _timed(check_seconds):
-                tensors += checks.check_adapter(adapter, trained)
+            began = time.monotonic()
+            tensors += checks.check_adapter(adapter, trained)
+            check_seconds += time.monotonic() - began
         if settings.save_mode != "adapter":
             changes = _changes(trained, base, adapter)
             digests = write_weights(base, changes, staging, settings, token_ids)
 
-        with _timed(check_seconds):
-            if changes:
-                tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
-            probe = check_loss(trained, base, staging, adapter, changes)
+        began = time.monotonic()
+        if changes:
+            tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
+        probe = check_loss(trained, base, staging, adapter, changes)
+        check_seconds += time.monotonic() - began
         write_records(staging, base.folder, trained, probe)
         report = {
             "save_mode": settings.save_mode,
@@ -115,21 +116,14 @@ def export_model(
             "dtype": str(base.dtype).removeprefix("torch."),
             "probe": probe,
             "tensors_checked": tensors,
-            "check_seconds": round(sum(check_seconds), 3),
+            "check_seconds": round(check_seconds, 3),
             "bytes": sum(LocalStore(staging).sizes().values()),
         }
         if on_checked:
             on_checked(report)
-        records = describe(folder, [name for name in RUN_RECORDS if (folder / name).is_file()], {})
+        records = file_entries(folder, [name for name in RUN_RECORDS if (folder / name).is_file()], {})
         commit(staging, trained.run_id, trained.step, digests, records)
     return report
-
-
-@contextmanager
-def _timed(seconds: list[float]) -> Iterator[None]:
-    began = time.monotonic()
-    yield
-    seconds.append(time.monotonic() - began)
 
 
 def _changes(trained: TrainedModel, base: StoredModel, adapter: Path | None) -> Changes:
@@ -153,12 +147,15 @@ def write_weights(
     return digests
 
 
-def commit(staging: Path, run_id: str, step: int | None, digests: Mapping[str, str], records: dict[str, Any]) -> None:
+def commit(
+    staging: Path, run_id: str, step: int | None, digests: Mapping[str, str], records: dict[str, FileEntry]
+) -> None:
     names = list(LocalStore(staging).sizes())
     for name in names:
-        with (staging / name).open("rb") as file:
-            os.fsync(file.fileno())
-    write_json(staging / MANIFEST, new_manifest(run_id, step, describe(staging, names, digests) | records))
+        fsync(staging / name)
+    files = dict(sorted((file_entries(staging, names, digests) | records).items()))
+    manifest = Manifest(format_version=FORMAT_VERSION, ftrun_version=__version__, run_id=run_id, step=step, files=files)
+    write_atomically(staging / MANIFEST, manifest.encode())
 
 
 def _write_adapter(trained: TrainedModel, folder: Path) -> None:

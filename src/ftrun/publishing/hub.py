@@ -5,12 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, get_token
 
 from ftrun.errors import FtrunError, UserError
-from ftrun.publishing.manifest import MANIFEST, Manifest, encode, manifest_in
+from ftrun.publishing.manifest import MANIFEST, Manifest, manifest_in
 from ftrun.publishing.replacing import gets_loaded, require_empty, written_by_ftrun
 
 # What the Hub's own pages put into a new repository.
@@ -39,7 +38,7 @@ class HubStore:
                 ) from None
             raise FtrunError(f"{self.location}: cannot reach the Hub: {reason or type(problem).__name__}.") from None
 
-    def _files(self) -> dict[str, Any]:
+    def _files(self) -> dict[str, RepoFile]:
         with self.explained():
             tree = self.api.list_repo_tree(self.repo, recursive=True)
             return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
@@ -79,14 +78,14 @@ class HubStore:
     def commit(self, folder: Path, manifest: Manifest) -> None:
         """One commit, so the repository holds the old model or the new. The client skips what the Hub has."""
         present = self.sizes()
-        stale = (written_by_ftrun(self).keys() & present.keys()) - {MANIFEST, *manifest["files"]}
+        stale = (written_by_ftrun(self).keys() & present.keys()) - {MANIFEST, *manifest.files}
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name) for name in sorted(stale)),
-            *(CommitOperationAdd(name, folder / name) for name in manifest["files"]),
-            CommitOperationAdd(MANIFEST, encode(manifest)),
+            *(CommitOperationAdd(name, folder / name) for name in manifest.files),
+            CommitOperationAdd(MANIFEST, manifest.encode()),
         ]
         with self.explained():
-            self.api.create_commit(self.repo, operations, commit_message=f"Add the model of run {manifest['run_id']}")
-        expected = {name: entry["size"] for name, entry in manifest["files"].items()}
+            self.api.create_commit(self.repo, operations, commit_message=f"Add the model of run {manifest.run_id}")
+        expected = {name: entry.size for name, entry in manifest.files.items()}
         if manifest_in(self) != manifest or not expected.items() <= self.sizes().items():
             raise FtrunError(f"{self.location} does not hold what was pushed.")

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ftrun import console
 from ftrun.errors import UserError
-from ftrun.publishing.manifest import JOURNAL, MANIFEST, RUN_RECORDS, Manifest, encode, manifest_in
+from ftrun.publishing.manifest import JOURNAL, MANIFEST, RUN_RECORDS, FileEntry, Manifest, manifest_in
 from ftrun.storage.stores import LocalStore, Readable, Store
 
 STAGING = ".ftrun-staging"
@@ -37,7 +37,7 @@ def gets_loaded(name: str) -> bool:
 def written_by_ftrun(store: Readable) -> dict[str, str]:
     """The files that a manifest or journal here claims, each with its run's id."""
     records = {name: manifest_in(store, name) for name in (MANIFEST, JOURNAL)}
-    return {file: record["run_id"] for name, record in records.items() if record for file in (name, *record["files"])}
+    return {file: record.run_id for name, record in records.items() if record for file in (name, *record.files)}
 
 
 def require_empty(store: Readable, *, run_id: str | None = None, ignored: Collection[str] = ()) -> None:
@@ -53,17 +53,18 @@ def require_empty(store: Readable, *, run_id: str | None = None, ignored: Collec
 
 def replace_model(store: Store, manifest: Manifest, pending: Collection[str], put: Callable[[list[str]], None]) -> None:
     """Make `store` hold `manifest`, with `put` bringing the `pending` files. Can be repeated after a kill."""
-    present, ours, wanted = store.sizes(), {*written_by_ftrun(store), *RUN_RECORDS}, manifest["files"]
+    present, ours, wanted = store.sizes(), {*written_by_ftrun(store), *RUN_RECORDS}, manifest.files
     if not pending and JOURNAL not in present and manifest_in(store) == manifest:
         return
     stale = {name for name in present if name in ours and name not in (*wanted, MANIFEST, JOURNAL)}
-    stale -= set(RUN_RECORDS) if isinstance(store, LocalStore) else set()  # a run may be writing them
+    if isinstance(store, LocalStore):
+        stale -= set(RUN_RECORDS)  # a run may be writing them
     for name in sorted(present.keys() - ours, key=lambda name: name not in ENTRY_POINTS):
         if name in (*pending, MANIFEST) or (name not in wanted and gets_loaded(name)):
             _set_aside(store, name, present)
 
-    claimed = {name: {"size": present[name], "sha256": None} for name in stale}
-    store.write(JOURNAL, encode(manifest | {"files": claimed | wanted}))
+    leaving = {name: FileEntry(size=present[name], sha256=None) for name in stale}
+    store.write(JOURNAL, manifest.model_copy(update={"files": leaving | wanted}).encode())
     store.remove(MANIFEST)
     for name in ENTRY_POINTS:
         if name in stale or name in pending:
@@ -74,7 +75,7 @@ def replace_model(store: Store, manifest: Manifest, pending: Collection[str], pu
     for name in ENTRY_POINTS:
         if name in pending:
             put([name])
-    store.write(MANIFEST, encode(manifest))
+    store.write(MANIFEST, manifest.encode())
     store.remove(JOURNAL)
 
 
@@ -127,7 +128,7 @@ def _settle(folder: Path) -> None:
             (staging / name).replace(folder / name)
 
     if manifest := manifest_in(LocalStore(staging)):
-        pending = [name for name in manifest["files"] if (staging / name).exists()]
+        pending = [name for name in manifest.files if (staging / name).exists()]
         replace_model(LocalStore(folder), manifest, pending, move)
     if staging.exists():
         for name in (MANIFEST, JOURNAL):

@@ -1,6 +1,5 @@
 """Tries a destination before training, sends a finished output there, and checks what arrived."""
 
-import os
 import shlex
 import shutil
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -13,11 +12,10 @@ from ftrun.errors import FtrunError, UserError
 from ftrun.publishing.manifest import (
     MANIFEST,
     Manifest,
-    differences,
-    encode,
     manifest_in,
-    still_vouched_for,
+    mismatches,
     why_no_manifest,
+    without_stale_records,
 )
 from ftrun.publishing.replacing import (
     ENTRY_POINTS,
@@ -28,7 +26,7 @@ from ftrun.publishing.replacing import (
     staged,
 )
 from ftrun.settings import Settings, is_s3
-from ftrun.storage.files import write_atomically
+from ftrun.storage.files import fsync, write_atomically
 from ftrun.storage.stores import LocalStore, Readable, S3Store, store_at
 
 HUB_SCHEME = "hf://"
@@ -67,8 +65,8 @@ def verify(location: str | Path) -> list[str]:
     store = _readable_at(location)
     if (manifest := manifest_in(store)) is None:
         return [why_no_manifest(store)]
-    strays = [name for name in store.sizes() if gets_loaded(name) and name not in manifest["files"]]
-    return differences(store, still_vouched_for(store, manifest)) + [
+    strays = [name for name in store.sizes() if gets_loaded(name) and name not in manifest.files]
+    return mismatches(store, without_stale_records(store, manifest)) + [
         f"{name} is not part of this model, and would be loaded with it." for name in sorted(strays)
     ]
 
@@ -90,16 +88,17 @@ def publish(folder: Path, destination: str, *, overwrite: bool = False, private:
     manifest, store = _finished(folder), store_at(destination)
     store.check_writable()
     if not overwrite:
-        require_empty(store, run_id=manifest["run_id"], ignored=["checkpoints/*"])
+        require_empty(store, run_id=manifest.run_id, ignored=["checkpoints/*"])
     if isinstance(store, LocalStore):
         finish_interrupted(store.folder)
-    files = manifest["files"]
-    pending = [name for name in files if not store.holds(name, files[name]["size"], files[name]["sha256"])]
+    files = manifest.files
+    pending = [name for name in files if not store.holds(name, files[name].size, files[name].sha256)]
     if any(map(gets_loaded, pending)):
         # Sent again even if unchanged: while they are away, a half-replaced model cannot be loaded.
         pending += [name for name in ENTRY_POINTS if name in files and name not in pending]
-    _require_intact(folder, manifest | {"files": {name: files[name] for name in pending}})
-    total = sum(files[name]["size"] for name in pending)
+    to_send = manifest.only(pending)
+    _require_intact(folder, to_send)
+    total = to_send.total_bytes
     if isinstance(store, LocalStore):
         _copy(folder, store.folder, manifest, pending, total)
     else:
@@ -117,7 +116,7 @@ def _upload(folder: Path, store: S3Store, manifest: Manifest, advance: console.A
             raise CancelledError
 
     def upload(name: str) -> None:
-        store.s3.upload_file(folder / name, f"{store.location}/{name}", sent, sha256=manifest["files"][name]["sha256"])
+        store.s3.upload_file(folder / name, f"{store.location}/{name}", sent, sha256=manifest.files[name].sha256)
 
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
     try:
@@ -133,19 +132,18 @@ def _copy(folder: Path, destination: Path, manifest: Manifest, names: list[str],
     with staged(destination) as staging, console.progress("copying", total, unit="bytes") as advance:
         for name in names:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            with Path(shutil.copyfile(folder / name, staging / name)).open("rb") as copy:
-                os.fsync(copy.fileno())
-            advance(manifest["files"][name]["size"])
-        _require_intact(staging, manifest | {"files": {name: manifest["files"][name] for name in names}})
-        write_atomically(staging / MANIFEST, encode(manifest))
+            fsync(Path(shutil.copyfile(folder / name, staging / name)))
+            advance(manifest.files[name].size)
+        _require_intact(staging, manifest.only(names))
+        write_atomically(staging / MANIFEST, manifest.encode())
 
 
 def push_to_hub(folder: Path, repo: str, private: bool = True, *, overwrite: bool = False) -> None:
     from ftrun.publishing.hub import HubStore
 
     manifest, store = _finished(folder), HubStore(repo)
-    store.prepare(private=private, overwrite=overwrite, run_id=manifest["run_id"])
-    if manifest_in(store) != manifest or differences(store, manifest):
+    store.prepare(private=private, overwrite=overwrite, run_id=manifest.run_id)
+    if manifest_in(store) != manifest or mismatches(store, manifest):
         _require_intact(folder, manifest)
         store.commit(folder, manifest)
     console.say(f"{store.location} holds the model.")
@@ -156,11 +154,11 @@ def _finished(folder: Path) -> Manifest:
     store = LocalStore(folder)
     if (manifest := manifest_in(store)) is None:
         raise UserError(f"{folder}: {why_no_manifest(store)}\nPublish what `ftrun train` or `ftrun merge` wrote.")
-    return still_vouched_for(store, manifest)
+    return without_stale_records(store, manifest)
 
 
 def _require_intact(folder: Path, manifest: Manifest) -> None:
-    if problems := differences(LocalStore(folder), manifest):
+    if problems := mismatches(LocalStore(folder), manifest):
         raise FtrunError("\n".join([f"{folder} differs from its manifest, so it was not published:", *problems]))
 
 
@@ -173,8 +171,10 @@ def deliver(settings: Settings) -> None:
             publish(folder, destination, overwrite=True, private=settings.hub_private)
         except FtrunError as problem:
             command = ["ftrun", "publish", str(folder.absolute()), destination]
-            command += ["--overwrite"] if settings.overwrite else []
-            command += ["--no-hub-private"] if destination.startswith(HUB_SCHEME) and not settings.hub_private else []
+            if settings.overwrite:
+                command.append("--overwrite")
+            if destination.startswith(HUB_SCHEME) and not settings.hub_private:
+                command.append("--no-hub-private")
             failures.append(f"{problem}\nThe model is kept in {folder}. To send what is missing, run:")
             failures.append(f"  {shlex.join(command)}")
     if failures:

@@ -21,7 +21,7 @@ from s3fs import S3FileSystem
 
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
-from ftrun.storage.files import read_json, write_json
+from ftrun.storage.files import read_json, replacement_for, write_json
 
 PART_BYTES = 16 * 2**20
 MOST_PARTS = 10_000
@@ -111,9 +111,10 @@ def _call(method: str, uri: str, **options: Any) -> Any:
     return filesystem().call_s3(method, Bucket=bucket, Key=key, **options)
 
 
-def _checked_body(data: bytes) -> dict[str, Any]:
-    """With Content-MD5, which every store knows, the server refuses bytes that changed on the way."""
-    return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
+def _send(method: str, uri: str, data: bytes, **options: Any) -> str:
+    """Returns the ETag. With Content-MD5, which every store knows, the server refuses bytes that changed on the way."""
+    md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+    return _call(method, uri, Body=data, ContentMD5=md5, **options).get("ETag")
 
 
 def list_objects(uri: str) -> dict[str, dict[str, Any]]:
@@ -134,7 +135,7 @@ def stored_as(uri: str) -> tuple[int, str | None] | None:
 
 def write_bytes(uri: str, content: bytes) -> None:
     with explained(uri):
-        _call("put_object", uri, **_checked_body(content))
+        _send("put_object", uri, content)
 
 
 def remove(uri: str) -> None:
@@ -145,7 +146,7 @@ def remove(uri: str) -> None:
 def check_writable(uri: str) -> None:
     trial = f"{uri.rstrip('/')}/.ftrun-trial-{uuid.uuid4().hex}"
     with explained(uri):
-        _call("put_object", trial, **_checked_body(b"ftrun"))
+        _send("put_object", trial, b"ftrun")
         _call("delete_object", trial)
 
 
@@ -157,7 +158,7 @@ def upload_file(
     advance = advance or (lambda _: None)
     with explained(uri):
         if size <= PART_BYTES:
-            _call("put_object", uri, Metadata=metadata, **_checked_body(path.read_bytes()))
+            _send("put_object", uri, path.read_bytes(), Metadata=metadata)
             advance(size)
         else:
             _upload_parts(path, uri, metadata, advance)
@@ -172,13 +173,13 @@ def _upload_parts(path: Path, uri: str, metadata: dict[str, str], advance: Calla
     part_bytes = max(PART_BYTES, math.ceil(size / MOST_PARTS))
     upload = _call("create_multipart_upload", uri, Metadata=metadata)["UploadId"]
 
-    def send(index: int) -> dict[str, Any]:
+    def send(index: int) -> dict[str, int | str]:
         with path.open("rb") as file:
             file.seek(index * part_bytes)
             data = file.read(part_bytes)
-        stored = _call("upload_part", uri, UploadId=upload, PartNumber=index + 1, **_checked_body(data))
+        etag = _send("upload_part", uri, data, UploadId=upload, PartNumber=index + 1)
         advance(len(data))
-        return {"PartNumber": index + 1, "ETag": stored["ETag"]}
+        return {"PartNumber": index + 1, "ETag": etag}
 
     try:
         # When a part fails, `map` cancels those that have not begun.
@@ -193,19 +194,12 @@ def _upload_parts(path: Path, uri: str, metadata: dict[str, str], advance: Calla
 
 
 def download_file(uri: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
+    with replacement_for(path) as partial:
         with explained(uri):
             size = _call("head_object", uri)["ContentLength"]
             filesystem().get_file(uri, str(partial), chunksize=PART_BYTES)
         if partial.stat().st_size != size:
             raise FtrunError(f"{uri} changed or was cut short while it was downloaded. Try again.")
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def download_folder(uri: str, folder: Path, wanted: Callable[[str], bool]) -> None:

@@ -42,7 +42,7 @@ class LocalStore:
     def sha256(self, name: str) -> str:
         return sha256_of(self.folder / name)
 
-    def holds(self, name: str, size: int, sha256: str) -> bool:
+    def holds(self, name: str, size: int, sha256: str | None) -> bool:
         path = self.folder / name
         return path.is_file() and path.stat().st_size == size and sha256_of(path) == sha256
 
@@ -90,7 +90,7 @@ class S3Store:
                 digest.update(block)
         return digest.hexdigest()
 
-    def holds(self, name: str, size: int, sha256: str) -> bool:
+    def holds(self, name: str, size: int, sha256: str | None) -> bool:
         return self.s3.stored_as(f"{self.location}/{name}") == (size, sha256)
 
     def write(self, name: str, content: bytes) -> None:
