@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
     hub_kernels.choose(arguments.hub_kernels)
 
-    from ftrun.cli.conversation import Conversation
+    from ftrun.cli.conversation import ChatSession
     from ftrun.export.loading import quiet_libraries
 
     quiet_libraries()
@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings(
         trust_remote_code=arguments.trust_remote_code, hub_kernels=arguments.hub_kernels, cache_dir=cache
     )
-    conversation = Conversation(arguments.location.rstrip("/"), settings, base=arguments.model_dir)
+    session = ChatSession(arguments.location.rstrip("/"), settings, base=arguments.model_dir)
     options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature")}
     if arguments.prompt is not None:
-        conversation.reply(arguments.prompt, system=arguments.system_prompt, **options)
+        session.reply(arguments.prompt, system=arguments.system_prompt, **options)
         return 0
 
     if interactive := sys.stdin.isatty():
@@ -52,6 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
         if text == "/exit":
             return 0
         if text == "/clear":
-            conversation.messages.clear()
+            session.messages.clear()
         elif text:
-            conversation.reply(text, system=arguments.system_prompt, **options)
+            session.reply(text, system=arguments.system_prompt, **options)

@@ -1,7 +1,6 @@
 """A conversation with an output of any save mode, or with a plain model."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from jinja2 import TemplateError
@@ -20,7 +19,7 @@ from ftrun.settings import Settings, is_s3
 from ftrun.settings.checks import could_be_hub_id
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, location: str, settings: Settings, *, base: str | None = None) -> None:
         """`base` replaces the base that an adapter names."""
         folder = fetch(location, settings.cache_folder)
@@ -71,7 +70,7 @@ class Conversation:
         answer = self.tokenizer.decode(new, skip_special_tokens=True)
         self.messages = [*messages, {"role": "assistant", "content": answer}]
 
-    def _encode(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
         if not self.tokenizer.chat_template:
             return self.tokenizer.encode(messages[-1]["content"])
         try:

@@ -7,7 +7,7 @@ from ftrun.errors import UserError
 from ftrun.settings.types import parse_location
 
 
-def place(text: str) -> str:
+def tidy_location(text: str) -> str:
     """A folder, s3:// URI or hf://ORG/NAME, tidied."""
     if not text.strip():
         raise UserError("a location is empty. Give a folder, s3://BUCKET/PREFIX or hf://ORG/NAME.")
@@ -29,6 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ftrun.publishing import publish
 
-    destination = place(arguments.destination)
+    destination = tidy_location(arguments.destination)
     publish(arguments.folder, destination, overwrite=arguments.overwrite, private=arguments.hub_private)
     return 0

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ftrun.cli.publish import place
+from ftrun.cli.publish import tidy_location
 from ftrun.errors import FtrunError
 
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ftrun.publishing import verify
 
-    location = place(arguments.location)
+    location = tidy_location(arguments.location)
     if problems := verify(location):
         raise FtrunError("\n".join([f"{location} is not whole:", *problems]))
     print(f"{location} is whole: every file matches its manifest.")

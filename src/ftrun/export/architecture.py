@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -24,7 +24,7 @@ CONSTANTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_f
 
 
 @dataclass(eq=False)
-class Group:
+class TensorGroup:
     """Stored tensors that become parameters together: usually one each, but a layer's experts are fused."""
 
     parameters: list[str]
@@ -34,40 +34,39 @@ class Group:
 
 class Architecture:
     shapes: dict[str, tuple[int, ...]]  # Every parameter, tied ones too.
-    tied: dict[str, str]  # A parameter's further names, each with its first.
+    tied: dict[str, str]  # Maps each alias of a tied parameter to its first name.
     vocabulary: list[str]  # Parameters with a row for each token, the input embedding first.
     transposed: set[str]  # Weights stored as inputs x outputs.
-    groups: list[Group]
+    groups: list[TensorGroup]
     obsolete: Collection[str] = ()  # Stored tensors that nothing reads.
 
-    def to_parameters(self, group: Group, read: Read) -> dict[str, torch.Tensor]:
+    def to_parameters(self, group: TensorGroup, read: Read) -> dict[str, torch.Tensor]:
         return {group.parameters[0]: read(next(iter(group.patterns)))}
 
-    def to_stored(self, group: Group, value: Read) -> dict[str, torch.Tensor]:
+    def to_stored(self, group: TensorGroup, value: Read) -> dict[str, torch.Tensor]:
         return dict.fromkeys(group.patterns, value(group.parameters[0]))
 
 
 class PlainArchitecture(Architecture):
     """Read off the files. Importing transformers' model code takes longer than merging a small model."""
 
-    def __init__(self, config: dict[str, Any], specs: Mapping[str, TensorSpec]) -> None:
+    def __init__(self, specs: Mapping[str, TensorSpec], *, tied: bool) -> None:
         self.shapes = {name: tuple(specs[name].shape) for name in (EMBEDDING, *specs)}
-        self.groups = [Group([name], {name: None}) for name in self.shapes]
+        self.groups = [TensorGroup([name], {name: None}) for name in self.shapes]
         self.shapes.setdefault(HEAD, self.shapes[EMBEDDING])
-        self.tied = {HEAD: EMBEDDING} if self._ties(config) else {}
+        self.tied = {HEAD: EMBEDDING} if tied else {}
         self.vocabulary = [name for name in (EMBEDDING, HEAD, "lm_head.bias") if name in self.shapes]
         self.transposed = {EMBEDDING}
 
     @classmethod
-    def describes(cls, config: dict[str, Any], specs: Mapping[str, TensorSpec]) -> bool:
-        usual = config.get("model_type") in PLAIN_TYPES and not {"auto_map", "quantization_config"} & config.keys()
+    def of(cls, config: dict[str, Any], specs: Mapping[str, TensorSpec]) -> Self | None:
+        """None unless the model is of a plain type and its files are complete."""
+        if config.get("model_type") not in PLAIN_TYPES or {"auto_map", "quantization_config"} & config.keys():
+            return None
+        tied = config.get("tie_word_embeddings", config["model_type"].startswith("gemma"))
         layers = {name.split(".")[2] for name in specs if name.startswith("model.layers.")}
-        whole = EMBEDDING in specs and len(layers) == config.get("num_hidden_layers")
-        return usual and whole and (HEAD in specs or cls._ties(config))
-
-    @staticmethod
-    def _ties(config: dict[str, Any]) -> bool:
-        return config.get("tie_word_embeddings", config["model_type"].startswith("gemma"))
+        whole = EMBEDDING in specs and len(layers) == config.get("num_hidden_layers") and (HEAD in specs or tied)
+        return cls(specs, tied=tied) if whole else None
 
 
 class BuiltArchitecture(Architecture):
@@ -95,7 +94,7 @@ class BuiltArchitecture(Architecture):
         transforms = get_model_conversion_mapping(model)
         self._renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
-        state, groups, obsolete = model.state_dict(), dict[str, Group](), set()
+        state, groups, obsolete = model.state_dict(), dict[str, TensorGroup](), set()
         for stored in sorted(specs, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
                 stored, self._renamings, converters, model.base_model_prefix, state
@@ -104,16 +103,16 @@ class BuiltArchitecture(Architecture):
                 name, pattern = stored, None
             if name in self.shapes:
                 converter = next((entry for entry in converters if pattern in entry.source_patterns), None)
-                groups.setdefault(name, Group([name], converter=converter)).patterns[stored] = pattern
+                groups.setdefault(name, TensorGroup([name], converter=converter)).patterns[stored] = pattern
             elif name not in state and CONSTANTS.search(stored):
                 obsolete.add(stored)
         self.obsolete = obsolete
         self.groups = [groups[name] for name in self.shapes if name in groups]
         if not getattr(model.config, "quantization_config", None):
             for group in self.groups:  # one stored tensor may be split into several parameters
-                group.parameters = list(self.to_parameters(group, lambda stored: outline(specs[stored])))
+                group.parameters = list(self.to_parameters(group, lambda stored: meta_tensor(specs[stored])))
 
-    def to_parameters(self, group: Group, read: Read) -> dict[str, torch.Tensor]:
+    def to_parameters(self, group: TensorGroup, read: Read) -> dict[str, torch.Tensor]:
         if group.converter is None:
             return super().to_parameters(group, read)
         converter = deepcopy(group.converter)
@@ -121,7 +120,7 @@ class BuiltArchitecture(Architecture):
             converter.add_tensor(group.parameters[0], stored, pattern, partial(read, stored))
         return self._convert(converter, group.parameters[0])
 
-    def to_stored(self, group: Group, value: Read) -> dict[str, torch.Tensor]:
+    def to_stored(self, group: TensorGroup, value: Read) -> dict[str, torch.Tensor]:
         from transformers.core_model_loading import apply_converters, apply_renamings
 
         if group.converter is None:
@@ -148,5 +147,5 @@ def skeleton_of(folder: Path, settings: Settings) -> Any:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
 
 
-def outline(spec: TensorSpec) -> torch.Tensor:
+def meta_tensor(spec: TensorSpec) -> torch.Tensor:
     return torch.empty(spec.shape, dtype=spec.dtype, device="meta")

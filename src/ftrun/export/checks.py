@@ -52,8 +52,8 @@ def check_adapter(folder: Path, trained: TrainedModel) -> int:
         skeleton.resize_token_embeddings(trained.vocab_rows, mean_resizing=False)
     config = PeftConfig.from_pretrained(folder)
     config.init_lora_weights, config.base_model_name_or_path = True, None
-    outline = get_peft_model(skeleton, config, low_cpu_mem_usage=True)
-    for name, expected in get_peft_model_state_dict(outline, save_embedding_layers=False).items():
+    on_meta = get_peft_model(skeleton, config, low_cpu_mem_usage=True)
+    for name, expected in get_peft_model_state_dict(on_meta, save_embedding_layers=False).items():
         if name not in weights:
             raise FtrunError(f"the exported adapter lacks {name}.")
         if weights[name].shape != expected.shape:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import torch
 
@@ -20,9 +20,28 @@ UNDERSTOOD_OPTIONS = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
 }
-# The others, such as PiSSA, take their start out of the base's weights.
-STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+# The others, such as PiSSA, subtract the adapter's initial value from the base's weights.
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 BLOCK_ELEMENTS = 2**18  # in fp32, small enough to stay in the processor's cache
+
+Number = TypeVar("Number", int, float)
+
+
+class AdapterConfig(TypedDict, total=False):
+    """The keys of PEFT's adapter_config.json that a merge reads."""
+
+    peft_type: str
+    r: int
+    lora_alpha: float
+    rank_pattern: dict[str, int] | None
+    alpha_pattern: dict[str, float] | None
+    use_rslora: bool
+    init_lora_weights: bool | str
+    target_modules: list[str] | str | None
+    target_parameters: list[str] | None
+    exclude_modules: list[str] | str | None
+    layers_to_transform: list[int] | int | None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None
 
 
 class CannotStream(Exception):
@@ -52,7 +71,7 @@ class Edit:
         return weight
 
 
-def read_edits(config: dict[str, Any], weights: Mapping[str, torch.Tensor], base: StoredModel) -> dict[str, Edit]:
+def read_edits(config: AdapterConfig, weights: Mapping[str, torch.Tensor], base: StoredModel) -> dict[str, Edit]:
     _require_plain_lora(config)
     edits: dict[str, Edit] = defaultdict(Edit)
     for key in weights:
@@ -87,7 +106,7 @@ def read_edits(config: dict[str, Any], weights: Mapping[str, torch.Tensor], base
     return dict(edits)
 
 
-def _require_every_target(config: dict[str, Any], base: StoredModel, edited: set[str]) -> None:
+def _require_every_target(config: AdapterConfig, base: StoredModel, edited: set[str]) -> None:
     """An adapter that has lost layers, or is for a shallower model, would otherwise merge without a word."""
     targets = config.get("target_modules")
     if not isinstance(targets, list) or config.get("layers_to_transform") is not None or config.get("exclude_modules"):
@@ -97,16 +116,16 @@ def _require_every_target(config: dict[str, Any], base: StoredModel, edited: set
         raise CannotStream(f"the adapter targets {untouched[0]} but holds nothing for it")
 
 
-def _require_plain_lora(config: dict[str, Any]) -> None:
+def _require_plain_lora(config: AdapterConfig) -> None:
     if config.get("peft_type") != "LORA":
         raise CannotStream(f"the adapter is {config.get('peft_type')}, not LoRA")
-    if config.get("init_lora_weights", True) not in STARTS_THAT_KEEP_THE_BASE:
+    if config.get("init_lora_weights", True) not in INITS_THAT_KEEP_THE_BASE:
         raise CannotStream(f"the adapter was started with {config['init_lora_weights']}")
     if options := sorted(name for name, value in config.items() if value and name not in UNDERSTOOD_OPTIONS):
         raise CannotStream(f"the adapter uses {options[0]}")
 
 
-def _adapted_parameter(config: dict[str, Any], base: StoredModel, module: str, depth: int) -> str:
+def _adapted_parameter(config: AdapterConfig, base: StoredModel, module: str, depth: int) -> str:
     own = [name for name in base.shapes if name.rpartition(".")[0] == module]
     endings = tuple(f".{target}" for target in config.get("target_parameters") or [])
     # PEFT wraps a module once for each targeted parameter, so the first of them lies deepest.
@@ -117,7 +136,7 @@ def _adapted_parameter(config: dict[str, Any], base: StoredModel, module: str, d
 
 
 def _factors(
-    config: dict[str, Any], base: StoredModel, name: str, a: torch.Tensor, b: torch.Tensor
+    config: AdapterConfig, base: StoredModel, name: str, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, float]:
     shape = base.shapes[name]
     if a.ndim != 2 or len(shape) not in (2, 3):
@@ -140,5 +159,5 @@ def _factors(
     return left, right, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _for_layer(patterns: dict[str, Any] | None, layer: str, default: Any) -> Any:
+def _for_layer(patterns: Mapping[str, Number] | None, layer: str, default: Number) -> Number:
     return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)

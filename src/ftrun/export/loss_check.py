@@ -38,7 +38,7 @@ def check_loss(
         return load_model(weights, on_top, settings, device="auto" if torch.cuda.is_available() else "cpu", dtype=dtype)
 
     merged = settings.uses_adapter and settings.save_mode == "merged"
-    # A merge is loaded as it is stored: training rounded the base alone, and never the update with it.
+    # A merge loads in its stored type: casting it to training's would round the update, which training did not.
     dtype = base.dtype if merged and probe.weights_dtype in HALF else probe.weights_dtype
     alike = dtype == probe.weights_dtype and probe.arithmetic == torch.float32
     trained_loss = float(probe.losses.mean())
@@ -87,7 +87,7 @@ def probe_losses(model: Any, probe: Probe) -> torch.Tensor:
 
 
 def can_undo_rounding(model: Any, changes: Changes, probe: Probe) -> bool:
-    """PEFT's own merge has rounded already, and weights that the GPUs could not hold are out of reach."""
+    """PEFT's own merge has rounded already, and weights that were offloaded cannot be parametrized."""
     offloaded = any(parameter.is_meta for parameter in model.parameters())
     return changes.method == "streamed" and probe.arithmetic == torch.float32 and not offloaded
 
@@ -98,9 +98,8 @@ def undo_rounding(model: Any, changes: Changes) -> None:
     for module in list(model.modules()):
         for own_name, parameter in list(module.named_parameters(recurse=False)):
             if parameter in names:
-                parametrize.register_parametrization(
-                    module, own_name, Unrounded(changes, names[parameter]), unsafe=True
-                )
+                unrounded = Unrounded(changes, names[parameter])
+                parametrize.register_parametrization(module, own_name, unrounded, unsafe=True)
 
 
 class Unrounded(torch.nn.Module):

@@ -2,14 +2,13 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
 from ftrun.export.architecture import skeleton_of
-from ftrun.export.lora import CannotStream, Edit, read_edits
+from ftrun.export.lora import AdapterConfig, CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
 from ftrun.model.layers import linear_layers
@@ -19,7 +18,7 @@ from ftrun.storage.files import read_json
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def read_adapter(folder: Path) -> tuple[AdapterConfig, dict[str, torch.Tensor]]:
     files = TensorFiles(folder, ADAPTER_FILES)
     if not files:
         raise UserError(f"the adapter in {folder} is empty: it holds no tensors.")
@@ -39,7 +38,7 @@ def merged(base: StoredModel, adapter: Path, settings: Settings, vocab_rows: int
     return edited(base, edits, rows, settings if settings.merge_base == "dequantized" else None)
 
 
-def rows_needed(base: StoredModel, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> int:
+def rows_needed(base: StoredModel, config: AdapterConfig, weights: dict[str, torch.Tensor]) -> int:
     """An adapter does not record that its vocabulary was resized, but its tensors show it."""
     for layer in (name.rpartition(".")[0] for name in base.vocabulary):
         for key, tensor in weights.items():
@@ -53,7 +52,7 @@ def rows_needed(base: StoredModel, config: dict[str, Any], weights: dict[str, to
 
 
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
-    """The base with `rows` tokens and the edits; with `quantized_as`, the base as its 4-bit copy computes."""
+    """The base with `rows` tokens and the edits; with `quantized_as`, its linear weights are rounded to 4 bits first."""
     resized = base.vocabulary if rows != base.vocab_rows else []
     linears = linear_layers(skeleton_of(base.folder, quantized_as)) if quantized_as else ()
     quantized = {f"{name}.weight" for name in linears}

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from ftrun import console
 from ftrun.errors import UserError
-from ftrun.export.card import write_card
 from ftrun.export.checks import check_shapes
+from ftrun.export.converters import convert
 from ftrun.export.merge import ADAPTER_FILES, merged
 from ftrun.export.metadata import GENERATION, read_object, write_generation_config
 from ftrun.export.pipeline import commit, require_plain_weights, require_room, write_weights
 from ftrun.export.stored import StoredModel
 from ftrun.export.tokenizer_files import COMPANION_FILES, TOKENIZER_FILES, copy_companions, copy_files
+from ftrun.export.trained import StagedExport
 from ftrun.model.files import fetch, load_part, model_folder
 from ftrun.publishing import check_destination, deliver
 from ftrun.publishing.replacing import staged, written_by_ftrun
@@ -49,15 +50,17 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
     with staged(settings.local_output) as staging:
         require_room(base, staging)
         changes = merged(base, adapter, settings)
-        _write_text_side(base.folder, adapter, staging, settings, changes.vocab_rows)
+        _write_tokenizer_and_generation(base.folder, adapter, staging, settings, changes.vocab_rows)
         digests = write_weights(base, changes, staging, settings, {})
         check_shapes(StoredModel(staging, settings, quick=True))
-        write_card(staging, base.folder, settings, story="The base with an adapter merged in.", datasets=[], tables={})
+        convert(StagedExport(staging, base.folder, settings))
         commit(staging, run_id, None, digests, {})
     deliver(settings)
 
 
-def _write_text_side(base: Path, adapter: Path, folder: Path, settings: Settings, vocab_rows: int) -> None:
+def _write_tokenizer_and_generation(
+    base: Path, adapter: Path, folder: Path, settings: Settings, vocab_rows: int
+) -> None:
     """A tokenizer that was saved with the adapter is the one it was trained with."""
     copy_companions(base, folder)
     stop_ids = []

@@ -71,7 +71,7 @@ def write_generation_config(
     generation |= {key: token for key, token in token_ids.items() if key != "eos_token_id"}
     if generation.get("use_cache") is False:
         del generation["use_cache"]
-    if ignored := _without_effect(generation, source):
+    if ignored := _ignored_keys(generation, source):
         generation = {key: value for key, value in generation.items() if key not in ignored}
         if not quiet:
             console.warn(
@@ -83,7 +83,7 @@ def write_generation_config(
     _write_if_changed(source, original, generation, folder)
 
 
-def _without_effect(generation: dict[str, Any], source: Path) -> list[str]:
+def _ignored_keys(generation: dict[str, Any], source: Path) -> list[str]:
     try:
         GenerationConfig(**generation).validate(strict=True)
     except (ValueError, TypeError) as problem:

@@ -10,14 +10,15 @@ from typing import Any
 from ftrun import console
 from ftrun.errors import UserError
 from ftrun.export import checks
-from ftrun.export.card import base_hub_id, write_records
+from ftrun.export.converters import convert
+from ftrun.export.converters.card import base_hub_id
 from ftrun.export.loss_check import check_loss
 from ftrun.export.merge import edited, merged
 from ftrun.export.metadata import write_config, write_generation_config
 from ftrun.export.shards import Changes, given_weights, write_model
 from ftrun.export.stored import StoredModel
 from ftrun.export.tokenizer_files import changed_token_ids, write_tokenizer
-from ftrun.export.trained import TrainedModel
+from ftrun.export.trained import StagedExport, TrainedModel
 from ftrun.model.files import model_folder
 from ftrun.model.format import TrainedFormat
 from ftrun.publishing.manifest import FORMAT_VERSION, MANIFEST, RUN_RECORDS, FileEntry, Manifest, file_entries
@@ -48,7 +49,7 @@ def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None
 
 
 def _tokenizer_folders(settings: Settings) -> dict[str, bool]:
-    """The folders that get a tokenizer, and whether each is an adapter's. From it PEFT learns of added tokens."""
+    """The folders that get a tokenizer, and whether each is an adapter's, where PEFT looks for added tokens."""
     if settings.save_mode == "adapter":
         return {"": True}
     return {"": False, "adapter": True} if settings.uses_adapter else {"": False}
@@ -57,9 +58,8 @@ def _tokenizer_folders(settings: Settings) -> dict[str, bool]:
 def require_plain_weights(base: StoredModel, settings: Settings, *, grown: bool = False) -> None:
     if not base.quantization or (settings.save_mode == "adapter_and_base" and not grown):
         return
-    if (method := base.quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes" or (
-        settings.save_mode != "merged" or not settings.uses_adapter
-    ):
+    method = base.quantization.get("quant_method", "bitsandbytes")
+    if not (method == "bitsandbytes" and settings.save_mode == "merged" and settings.uses_adapter):
         raise UserError(
             f"MODEL_DIR: {settings.model_dir} is stored quantised ({method}), and cannot be written back changed.\n"
             "Use its 16-bit original, or train an adapter with --save-mode adapter."
@@ -108,7 +108,7 @@ def export_model(
             tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
         probe = check_loss(trained, base, staging, adapter, changes)
         check_seconds += time.monotonic() - began
-        write_records(staging, base.folder, trained, probe)
+        convert(StagedExport(staging, base.folder, settings, trained, probe["exported_loss"]))
         report = {
             "save_mode": settings.save_mode,
             "merge": changes.method if changes and settings.save_mode == "merged" else "none",

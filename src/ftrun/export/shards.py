@@ -9,13 +9,14 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from ftrun import console
 from ftrun.errors import FtrunError
-from ftrun.export.architecture import Group
+from ftrun.export.architecture import TensorGroup
 from ftrun.export.stored import StoredModel
 from ftrun.storage.files import write_json
-from ftrun.storage.tensor_file import TensorSpec, write_tensors
+from ftrun.storage.tensor_file import TensorSpec, write_order, write_tensors
 
 # The next tensor is made while this one is written, unless together they are larger than this.
 OVERLAP_BYTES = 2**29
@@ -47,41 +48,36 @@ def given_weights(base: StoredModel, weights: Mapping[str, torch.Tensor], rows: 
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    # The extremes carry any NaN or infinity, and cost no temporary the size of the tensor.
+    # min and max propagate NaN and infinity, without the full-size temporary that isfinite() makes.
     return not (tensor.is_floating_point() and tensor.numel()) or all(end.isfinite() for end in tensor.aminmax())
 
 
 def write_model(base: StoredModel, changes: Changes, folder: Path, shard_bytes: int, stage: str) -> dict[str, str]:
     """Write the shards and their index. Returns each shard's SHA-256."""
-    layout = _Layout(base, changes)
-    shards: list[dict[str, TensorSpec]] = [{}]
-    room = shard_bytes
-    for name, spec in layout.specs.items():
-        if spec.bytes > room and shards[-1]:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = spec
-        room -= spec.bytes
-    numbered = [f"model-{index:05}-of-{len(shards):05}.safetensors" for index in range(1, len(shards) + 1)]
-    files = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
-    total = sum(spec.bytes for spec in layout.specs.values())
-
-    with console.progress(stage, total, unit="bytes") as advance:
-        digests = {file: _write_shard(folder / file, specs, layout, advance) for file, specs in files.items()}
-    if len(files) > 1:
-        weight_map = {name: file for file, specs in files.items() for name in specs}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    tensors = _OutputTensors(base, changes)
+    split = split_state_dict_into_shards_factory(
+        tensors.specs,
+        get_storage_size=lambda spec: spec.bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    with console.progress(stage, split.metadata["total_size"], unit="bytes") as advance:
+        shards = split.filename_to_tensors.items()
+        digests = {file: _write_shard(folder / file, names, tensors, advance) for file, names in shards}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / "model.safetensors.index.json", index)
     return digests
 
 
-def _write_shard(path: Path, specs: dict[str, TensorSpec], layout: "_Layout", advance: console.Advance) -> str:
-    following = dict(pairwise(sorted(specs, key=lambda name: -specs[name].dtype.itemsize)))  # the writer's order
+def _write_shard(path: Path, names: list[str], tensors: "_OutputTensors", advance: console.Advance) -> str:
+    specs = {name: tensors.specs[name] for name in names}
+    following = dict(pairwise(write_order(specs)))
     begun: dict[str, Future[torch.Tensor]] = {}
 
     def make(name: str) -> torch.Tensor:
         _start_flushing(path)
-        return layout.producers[name]()
+        return tensors.producers[name]()
 
     with ThreadPoolExecutor(1) as maker:
 
@@ -102,7 +98,7 @@ def _start_flushing(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-class _Layout:
+class _OutputTensors:
     """Each tensor of the output: its shape and type, known beforehand, and how to make it when its turn comes."""
 
     def __init__(self, base: StoredModel, changes: Changes) -> None:
@@ -114,7 +110,7 @@ class _Layout:
         self.shapes = base.shapes | {name: (changes.vocab_rows, *base.shapes[name][1:]) for name in resized}
         unwritten = {name: None for name in base.shapes if changes.untied or name not in base.tied}
 
-        # A quantised base's files are no pattern for plain weights, unless they are only being copied.
+        # Changed weights are written unquantised, so they cannot keep a quantised base's names and shapes.
         follow_base = not (base.quantization and changes.names)
         for group in base.groups if follow_base else []:
             if group.parameters[0] in unwritten and self._add_group(group):
@@ -129,7 +125,7 @@ class _Layout:
             if stored not in grouped and stored not in base.architecture.obsolete:
                 self.specs[stored], self.producers[stored] = base.tensors[stored], partial(base.tensors.read, stored)
 
-    def _add_group(self, group: Group) -> bool:
+    def _add_group(self, group: TensorGroup) -> bool:
         changed = any(name in self.changes.names for name in group.parameters)
         if changed and group.converter and not self.base.can_restore(group):
             console.warn(f"{group.parameters[0]} cannot be put back into the base's layout, so it keeps that name.")
@@ -148,7 +144,7 @@ class _Layout:
             raise FtrunError(f"{stored} in {self.base.folder} holds NaN or infinity, so nothing was exported.")
         return tensor
 
-    def _changed(self, group: Group, stored: str) -> torch.Tensor:
+    def _changed(self, group: TensorGroup, stored: str) -> torch.Tensor:
         dtype = self.specs[stored].dtype
         if stored not in self._made:
             self._made = self.base.architecture.to_stored(group, lambda name: self._value(name, dtype))

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ftrun.errors import UserError
-from ftrun.export.architecture import Architecture, BuiltArchitecture, Group, PlainArchitecture, outline
+from ftrun.export.architecture import BuiltArchitecture, PlainArchitecture, TensorGroup, meta_tensor
 from ftrun.export.metadata import read_object
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import DTYPE_NAMES, TensorSpec
@@ -30,7 +30,8 @@ class TensorFiles(dict[str, TensorSpec]):
         shards = sorted(set(read_object(found)["weight_map"].values())) if found.suffix == ".json" else [found.name]
         for path in (folder / shard for shard in shards):
             try:
-                self._add_pickle(path) if path.suffix == ".bin" else self._add_safetensors(path)
+                add = self._add_pickle if path.suffix == ".bin" else self._add_safetensors
+                add(path)
             except (SafetensorError, FileNotFoundError, RuntimeError) as problem:
                 raise UserError(f"{path} is missing or damaged ({problem}). Fetch it again.") from None
 
@@ -56,13 +57,11 @@ class TensorFiles(dict[str, TensorSpec]):
 
 
 def _read_at(path: Path, offset: int, spec: TensorSpec) -> torch.Tensor:
+    if not spec.bytes:
+        return torch.empty(spec.shape, dtype=spec.dtype)
     # A mapped file would count as this process's memory. NumPy asks for huge pages, which fill three times as fast.
     raw = np.fromfile(path, np.uint8, spec.bytes, offset=offset)
-    return (
-        torch.from_numpy(raw).view(spec.dtype).view(spec.shape)
-        if spec.bytes
-        else torch.empty(spec.shape, dtype=spec.dtype)
-    )
+    return torch.from_numpy(raw).view(spec.dtype).view(spec.shape)
 
 
 def _open_pickle(path: Path) -> dict[str, torch.Tensor]:
@@ -74,7 +73,7 @@ def _read_pickled(path: Path, name: str) -> torch.Tensor:
 
 
 class StoredModel:
-    """A model's files, by parameter. `quick` takes a plain model's files at their word, without building it."""
+    """A model's files, by parameter. With `quick`, a plain model's shapes are read off them, without building it."""
 
     def __init__(self, folder: Path, settings: Settings, *, quick: bool = False) -> None:
         self.folder, self.tensors = folder, TensorFiles(folder)
@@ -84,11 +83,8 @@ class StoredModel:
         if not floats:
             raise UserError(f"{folder} holds no weights.")
         self.dtype = max(floats, key=lambda spec: spec.bytes).dtype
-        self.architecture: Architecture
-        if quick and PlainArchitecture.describes(config, self.tensors):
-            self.architecture = PlainArchitecture(config, self.tensors)
-        else:
-            self.architecture = BuiltArchitecture(folder, settings, self.tensors)
+        plain = PlainArchitecture.of(config, self.tensors) if quick else None
+        self.architecture = plain or BuiltArchitecture(folder, settings, self.tensors)
         self.shapes, self.tied, self.groups = self.architecture.shapes, self.architecture.tied, self.architecture.groups
         self.vocabulary = self.architecture.vocabulary
         self.vocab_rows = self.shapes[self.vocabulary[0]][0]
@@ -105,20 +101,20 @@ class StoredModel:
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """What the files hold for a parameter, whatever the config says."""
         held = self.stored_as(name)
-        return None if held is None else tuple(self._outlines(self.source[held])[held].shape)
+        return None if held is None else tuple(self._meta_parameters(self.source[held])[held].shape)
 
     def read(self, name: str) -> torch.Tensor:
         if (held := self.stored_as(name)) is None:
             raise UserError(f"{self.folder} has no weights for {name}, which its config calls for.")
         return self.architecture.to_parameters(self.source[held], self.tensors.read)[held]
 
-    def can_restore(self, group: Group) -> bool:
+    def can_restore(self, group: TensorGroup) -> bool:
         """Whether the group's stored tensors can be made from its parameters. Not every conversion can be undone."""
         try:
-            made = self.architecture.to_stored(group, self._outlines(group).__getitem__)
+            made = self.architecture.to_stored(group, self._meta_parameters(group).__getitem__)
         except (KeyError, ValueError, NotImplementedError):
             return False
         return all(tensor.shape == self.tensors[stored].shape for stored, tensor in made.items())
 
-    def _outlines(self, group: Group) -> dict[str, torch.Tensor]:
-        return self.architecture.to_parameters(group, lambda stored: outline(self.tensors[stored]))
+    def _meta_parameters(self, group: TensorGroup) -> dict[str, torch.Tensor]:
+        return self.architecture.to_parameters(group, lambda stored: meta_tensor(self.tensors[stored]))

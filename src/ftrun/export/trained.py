@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,3 +41,14 @@ class TrainedModel:
     history: list[dict[str, Any]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StagedExport:
+    """What a converter gets: a model that is written and checked, and has no manifest yet."""
+
+    folder: Path
+    base_folder: Path
+    settings: Settings
+    trained: TrainedModel | None = None  # None in `ftrun merge`
+    exported_loss: float | None = None  # on the probe's examples, if it was measured

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +33,14 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def write_order(specs: Mapping[str, TensorSpec]) -> list[str]:
+    """Widest type first keeps every tensor aligned, so that readers can map the file."""
+    return sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
+
+
 def write_tensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable[[str], torch.Tensor]) -> str:
     """Ask `produce` for each tensor in turn and write it. Returns the file's SHA-256."""
-    # Widest type first keeps every tensor aligned, so that readers can map the file.
-    names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
+    names = write_order(specs)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in names:
@@ -50,7 +53,7 @@ def write_tensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable
         offset += spec.bytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    preamble = struct.pack("<Q", len(encoded)) + encoded
+    preamble = len(encoded).to_bytes(8, "little") + encoded
 
     digest = hashlib.sha256(preamble)
     with path.open("wb") as file:

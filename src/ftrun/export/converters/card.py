@@ -1,0 +1,130 @@
+"""The model card, README.md."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import CardData, RepoCard
+from yaml import YAMLError
+
+from ftrun.export.converters.results import Figure, results_of
+from ftrun.export.trained import StagedExport, TrainedModel
+from ftrun.settings import Settings
+from ftrun.settings.checks import could_be_hub_id
+from ftrun.storage.files import write_atomically
+from ftrun.version import __version__
+
+METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "full fine-tuning"}
+SHOWN_SETTINGS = ("task", "max_seq_len", "scheduler", "warmup_ratio", "optimizer", "weight_decay", "seed")
+LOADERS = {
+    "merged": "model = AutoModelForCausalLM.from_pretrained(path)",
+    "adapter": "from peft import AutoPeftModelForCausalLM\n"
+    "model = AutoPeftModelForCausalLM.from_pretrained(path)\n"
+    "model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)",
+    "adapter_and_base": "from peft import PeftModel\n"
+    'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(path), path, subfolder="adapter")',
+}
+CHAT_INPUTS = """messages = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+TEXT_INPUTS = 'inputs = tokenizer("Hello", return_tensors="pt")'
+CARD = """---
+{header}
+---
+
+# Fine-tuned {base}
+
+{story} Made with ftrun {version}.
+{tables}
+## Use
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer{imports}
+
+path = "."  # this folder, or its Hub id
+tokenizer = AutoTokenizer.from_pretrained(path)
+{loader}
+{inputs}
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))
+```
+
+`ftrun chat .` talks to the model, and `ftrun verify .` checks that this copy is whole.
+"""
+
+
+def base_hub_id(settings: Settings) -> str | None:
+    return settings.base_model_id or (settings.model_dir if could_be_hub_id(settings.model_dir) else None)
+
+
+def write_card(export: StagedExport) -> None:
+    folder, settings, trained = export.folder, export.settings, export.trained
+    hub_id, is_adapter = base_hub_id(settings), settings.save_mode == "adapter"
+    story, datasets, tables = "The base with an adapter merged in.", [], ""
+    if trained:
+        datasets = [source for source in settings.dataset_dir if could_be_hub_id(source)]
+        data = ", ".join(_code(source if source in datasets else Path(source).name) for source in settings.dataset_dir)
+        story = f"Trained with {METHODS[settings.effective_method]} on {data}."
+        tables = _table("Settings", _shown_settings(trained))
+        tables += _table("Results", results_of(trained, export.exported_loss))
+    relation = "finetune" if settings.save_mode == "merged" else "adapter"
+    header = CardData(
+        ignore_metadata_errors=False,
+        **_licence_of(export.base_folder),
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+        base_model=hub_id,
+        base_model_relation=relation if hub_id else None,
+        datasets=datasets or None,
+        tags=["ftrun", "sft"],
+    )
+    config = folder / "tokenizer_config.json"
+    chats = (folder / "chat_template.jinja").is_file() or (
+        config.is_file() and b'"chat_template"' in config.read_bytes()
+    )
+    card = CARD.format(
+        header=header.to_yaml(),
+        base=_code(hub_id or Path(settings.model_dir).absolute().name),
+        story=story,
+        version=__version__,
+        tables=tables,
+        imports=", GenerationConfig" if is_adapter else "",
+        loader=LOADERS[settings.save_mode],
+        inputs=CHAT_INPUTS if chats and settings.task != "completion" else TEXT_INPUTS,
+    )
+    write_atomically(folder / "README.md", card)
+
+
+def _shown_settings(trained: TrainedModel) -> dict[str, Figure]:
+    settings, adapter = trained.settings, trained.adapter_config or {}
+    return {
+        **{name: getattr(settings, name) for name in SHOWN_SETTINGS},
+        "learning_rate": settings.peak_learning_rate,
+        "lora_rank": adapter.get("r"),
+        "lora_alpha": adapter.get("lora_alpha"),
+        "lora_dropout": adapter.get("lora_dropout"),
+        "merge_base": settings.merge_base if settings.quantized else None,
+        **{name: trained.summary.get(name) for name in ("global_batch_size", "precision", "profile", "world_size")},
+    }
+
+
+def _licence_of(base: Path) -> dict[str, str | list[str]]:
+    """A fine-tuned model comes under its base's terms."""
+    text = (base / "README.md").read_text(errors="replace") if (base / "README.md").is_file() else ""
+    if not text.startswith("---"):  # RepoCard would warn
+        return {}
+    try:
+        header = RepoCard(text).data
+    except (YAMLError, ValueError, TypeError):
+        return {}
+    return {key: header[key] for key in ("license", "license_name", "license_link") if header.get(key)}
+
+
+def _table(title: str, rows: dict[str, Figure]) -> str:
+    cells = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in rows.items()}
+    lines = "".join(f"| {name} | {_code(str(value))} |\n" for name, value in cells.items() if value is not None)
+    return f"\n## {title}\n\n| name | value |\n|---|---|\n{lines}"
+
+
+def _code(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    if re.fullmatch(r"[\w./+@ -]+", text):
+        return f"`{text}`"
+    return "<code>" + "".join(letter if letter.isalnum() else f"&#{ord(letter)};" for letter in text) + "</code>"

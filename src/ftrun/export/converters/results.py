@@ -1,0 +1,54 @@
+"""train_results.json and trainer_state.json, for tools that read what transformers' Trainer leaves."""
+
+import math
+from collections.abc import Mapping
+
+from ftrun.export.trained import StagedExport, TrainedModel
+from ftrun.storage.files import write_json
+
+Figure = str | float | None
+
+
+def write_results(export: StagedExport) -> None:
+    if (trained := export.trained) is None:
+        return
+    results = results_of(trained, export.exported_loss)
+    write_json(export.folder / "train_results.json", _finite(results))
+    evaluations = [{"step": line["step"], "eval_loss": line["loss"]} for line in trained.evaluations]
+    lines = sorted(trained.history + evaluations, key=lambda line: line["step"])
+    state = {
+        "global_step": trained.step,
+        "max_steps": max([trained.step, *(line["step"] for line in trained.history)]),
+        "epoch": results["epoch"],
+        "num_input_tokens_seen": results["train_tokens"] or 0,
+        "log_history": [_finite(line) for line in lines if line["step"] <= trained.step],
+    }
+    write_json(export.folder / "trainer_state.json", state)
+
+
+def results_of(trained: TrainedModel, exported_loss: float | None) -> dict[str, Figure]:
+    """Up to the exported step, which with --export-best may not be the last."""
+    history = [line for line in trained.history if line["step"] <= trained.step]
+    evaluated = {line["step"]: line for line in trained.evaluations}
+    targets = sum(line.get("target_tokens", 1) for line in history)
+    summed_loss = sum(line["loss"] * line.get("target_tokens", 1) for line in history)
+    return {
+        "save_mode": trained.settings.save_mode,
+        "steps": trained.step,
+        "epoch": trained.summary.get("epochs"),
+        "train_samples": trained.summary.get("examples"),
+        "train_runtime": trained.summary.get("train_seconds"),
+        "train_tokens": sum(line.get("tokens", 0) for line in history) or None,
+        "train_loss": summed_loss / targets if targets else None,
+        "last_loss": history[-1]["loss"] if history else None,
+        "initial_eval_loss": evaluated.get(0, {}).get("loss"),
+        "eval_loss": evaluated.get(trained.step, {}).get("loss"),
+        "eval_perplexity": evaluated.get(trained.step, {}).get("perplexity"),
+        "probe_loss_trained": float(trained.probe.losses.mean()) if trained.probe else None,
+        "probe_loss_exported": exported_loss,
+    }
+
+
+def _finite(values: Mapping[str, Figure]) -> dict[str, Figure]:
+    """JSON has no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
