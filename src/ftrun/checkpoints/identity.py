@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 SAMPLES, SAMPLE_BYTES = 256, 2**16
 ALWAYS = ("scheduler", "warmup_ratio", "optimizer", "weight_decay", "max_grad_norm", "seed", "shuffle", "streaming")
 TRAINER_MATHS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "neftune_noise_alpha": 0.0}
+# Each key added to `identify` since format 1, with the value that held for every run before it: not today's default.
+# Format 1's own LoRA and 4-bit keys are absent only with another `method` or `init_adapter`, and those are compared.
+ADDED_KEYS: dict[str, str | float | None] = {}
 DESCRIBED = {
     "model": "the base model's config or weights",
     "init_adapter": "the adapter to start from",
@@ -25,14 +28,16 @@ DESCRIBED = {
 
 
 def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[str, Any]:
-    """Stored in checkpoints for good: a later release may add keys, but must compute these the same way."""
+    """Stored in checkpoints for good: a later release must compute these alike, and list new keys in ADDED_KEYS."""
     names = [*ALWAYS, "router_loss"]
     if settings.uses_adapter:
-        names += ["lora_dropout"] + ([] if settings.init_adapter else ["lora_rank", "lora_alpha", "lora_targets"])
+        names.append("lora_dropout")
+        if not settings.init_adapter:
+            names += ["lora_rank", "lora_alpha", "lora_targets"]
     if settings.quantized:
         names += ["quant_type", "double_quant"]
     adapter = init_adapter_folder(settings)
-    steered = data.eval and (settings.export_best or settings.early_stopping)
+    eval_picks_model = data.eval and (settings.export_best or settings.early_stopping)
     return settings.model_dump(mode="json", include=set(names)) | {
         "method": settings.effective_method,
         "learning_rate": settings.peak_learning_rate,
@@ -41,7 +46,7 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         **{key: float(settings.trainer.get(key) or default) for key, default in TRAINER_MATHS.items()},
         "model": fingerprint(model_folder(settings), "config.json"),
         "init_adapter": fingerprint(adapter, "adapter_config.json") if adapter else None,
-        "held_out": data.eval.fingerprint() if data.eval and steered else None,
+        "held_out": data.eval.fingerprint() if data.eval and eval_picks_model else None,
         "examples": len(data.train),
         "tokens": data.train.fingerprint(),
     }
@@ -62,12 +67,14 @@ def fingerprint(folder: Path, config_name: str) -> str:
 
 def differences(record: dict[str, Any], identity: dict[str, Any], settings: Settings, data: "Prepared") -> list[str]:
     """How this start differs from the run in a checkpoint's or a run's record, in words."""
-    stored = record["identity"]
+    stored, identity = {**ADDED_KEYS, **record["identity"]}, {**ADDED_KEYS, **identity}
+    skipped = {"examples", "tokens"}  # compared below
+    if not (stored["held_out"] and identity["held_out"]):
+        skipped.add("held_out")
     found = [
         f"{DESCRIBED[key]} changed" if key in DESCRIBED else f"{key} was {stored[key]}, and is now {identity[key]}"
         for key in stored
-        if key in identity and key not in ("examples", "tokens") and stored[key] != identity[key]
-        if key != "held_out" or (stored[key] and identity[key])
+        if key in identity and key not in skipped and stored[key] != identity[key]
     ]
     if stored["tokens"] != identity["tokens"] and not reads_further(record, data):
         now = settings.model_dump(mode="json")

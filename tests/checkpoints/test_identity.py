@@ -1,0 +1,60 @@
+"""A key that a stored identity lacks has the value that was true when it was written."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ftrun.checkpoints import identity
+from ftrun.settings import Settings
+from ftrun.storage.files import read_json, write_json
+
+RELEASE = Path(__file__).parents[1] / "stored/release-0.1.0"
+METHODS = ["full", "lora", "qlora"]
+
+
+class Train(list):
+    def fingerprint(self):
+        return "tokens"
+
+
+DATA = SimpleNamespace(train=Train([1]), eval=None)
+
+
+def identify(folder, **settings):
+    return identity.identify(Settings(model_dir=str(folder), **settings), DATA, SimpleNamespace(global_batch_size=2))
+
+
+def differences(stored, now):
+    return identity.differences({"identity": stored}, now, Settings(), DATA)
+
+
+def unlisted_keys(method, now):
+    released = read_json(next(RELEASE.glob(f"{method}/checkpoints/*/complete.json")))["identity"]
+    return now.keys() - released.keys() - identity.ADDED_KEYS.keys()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_key_that_the_release_did_not_store_has_its_earlier_value(tmp_path, monkeypatch, method):
+    assert not unlisted_keys(method, identify(tmp_path, method=method)), "add these to identity.ADDED_KEYS"
+    monkeypatch.setattr(identity, "ALWAYS", (*identity.ALWAYS, "verbose"))
+    assert unlisted_keys(method, identify(tmp_path, method=method)) == {"verbose"}
+
+
+def test_an_added_key_is_compared_with_its_earlier_value(tmp_path, monkeypatch):
+    monkeypatch.setitem(identity.ADDED_KEYS, "objective", "sft")
+    old = {key: value for key, value in identify(tmp_path).items() if key != "objective"}
+    assert differences(old, old | {"objective": "sft"}) == []
+    assert differences(old, old | {"objective": "dpo"}) == ["objective was sft, and is now dpo"]
+    assert differences(old | {"objective": "dpo"}, old) == ["objective was dpo, and is now sft"]
+    assert differences(old, old) == []
+
+
+def test_keys_that_only_another_method_has_are_no_difference_of_their_own(tmp_path):
+    full, lora = identify(tmp_path, method="full", learning_rate=1), identify(tmp_path, method="lora", learning_rate=1)
+    assert differences(full, lora) == ["method was full, and is now lora"]
+    assert differences(lora, full) == ["method was lora, and is now full"]
+    write_json(tmp_path / "start/adapter_config.json", {})
+    started = identify(tmp_path, method="lora", learning_rate=1, init_adapter=str(tmp_path / "start"))
+    assert not unlisted_keys("lora", started)
+    assert differences(started, lora) == ["the adapter to start from changed"]
