@@ -2,15 +2,17 @@ import hashlib
 import os
 import pickle
 import re
+import shutil
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
-from ftrun.data import workers
+from ftrun.data import preparing, workers
 from ftrun.errors import UserError
 from support import command, tiny
 
@@ -60,6 +62,16 @@ def test_the_cache_follows_the_tokenizer_and_the_settings(bench):
     bench.use(tiny.make_tokenizer("x" + tiny.CHATML))
     seen.add(bench.prepare(rows).train.fingerprint())
     assert len(seen) == len(changes) + 2
+
+
+@pytest.mark.parametrize("module", ["encoding.py", "chat/turns.py", "readers/rows.py"])
+def test_the_cache_follows_the_code_in_every_folder(bench, tmp_path, monkeypatch, module):
+    before = bench.prepare(ROWS).train.folder
+    package = shutil.copytree(Path(preparing.__file__).parent, tmp_path / "package")
+    monkeypatch.setattr(preparing, "__file__", str(package / "preparing.py"))
+    assert bench.prepare(ROWS).train.folder == before
+    (package / module).write_text((package / module).read_text() + "# changed\n")
+    assert bench.prepare(ROWS).train.folder != before
 
 
 def test_a_damaged_entry_is_rebuilt_and_so_is_a_whole_one_on_request(bench):

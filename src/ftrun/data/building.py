@@ -1,10 +1,8 @@
 """One pass over the files: read, encode on all cores, join plain text, count and write."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any
 
 from ftrun import console
 from ftrun.data import workers
@@ -25,16 +23,12 @@ class Build:
         self.files, self.encoder, self.needed = files, encoder, needed
         self.names = [file.name for file in files]
         self.block_bytes = block_size * TOKEN_BYTES
-        self.schemas: Counter[str] = Counter()
-        self.counts: Counter[str] = Counter()
-        self.firsts: dict[str, Origin] = {}
         self.notes: list[set[str]] = [set() for _ in files]
-        self.first_problem, self.longest = "", 0
         self.unjoined = bytearray()
         self.block_origin: Origin = (0, 0, 0)
 
-    def __call__(self, writer: Writer) -> dict[str, Any]:
-        self.writer = writer
+    def __call__(self, writer: Writer) -> None:
+        self.writer, self.record = writer, writer.record
         writer.watched = sorted(self.encoder.special_ids)
         with (
             console.progress("tokenising", None, unit="rows") as advance,
@@ -52,14 +46,7 @@ class Build:
         self._write_last_blocks()
         if not writer.count:
             raise UserError(self._why_empty())
-        return {
-            "schemas": self.schemas,
-            "counts": self.counts,
-            "firsts": self.firsts,
-            "first_problem": self.first_problem,
-            "longest": self.longest,
-            "notes": [(index, note) for index, notes in enumerate(self.notes) for note in sorted(notes)],
-        }
+        self.record.notes = [(index, note) for index, notes in enumerate(self.notes) for note in sorted(notes)]
 
     def _rows(self) -> Iterator[tuple[Origin, Row]]:
         for index, file in enumerate(self.files):
@@ -90,20 +77,20 @@ class Build:
         return self.writer.count == self.needed
 
     def _count(self, name: str, origin: Origin) -> None:
-        self.counts[name] += 1
-        self.firsts.setdefault(name, origin)
+        self.record.counts[name] += 1
+        self.record.firsts.setdefault(name, origin)
 
     def _take(self, origin: Origin, result: Encoded | BadRow) -> None:
-        self.counts["rows"] += 1
+        self.record.counts["rows"] += 1
         if isinstance(result, BadRow):
             if not self.encoder.settings.skip_bad_rows:
                 raise UserError(f"{place(self.names, origin)}: {result}, or pass --skip-bad-rows.")
             self._count("skipped", origin)
-            self.first_problem = self.first_problem or str(result)
+            self.record.first_problem = self.record.first_problem or str(result)
             return
-        self.schemas[result.schema] += 1
+        self.record.schemas[result.schema] += 1
         if not result.to_join:
-            self.longest = max(self.longest, result.full_length)
+            self.record.longest = max(self.record.longest, result.full_length)
         if not result.targets:
             self._count("dropped", origin)
             return
@@ -132,12 +119,14 @@ class Build:
             self.writer.add(block, block, size // TOKEN_BYTES - 1, self.block_origin)
 
     def _why_empty(self) -> str:
+        record = self.record
         where = self.names[0] + (f" and {len(self.names) - 1} more" if len(self.names) > 1 else "")
-        lines = [f"{where}: no example is left of {self.counts['rows']:,} rows."]
-        if skipped := self.counts["skipped"]:
-            lines.append(f"{skipped:,} are broken. {place(self.names, self.firsts['skipped'])}: {self.first_problem}.")
-        if dropped := self.counts["dropped"]:
-            too_long = self.longest > self.encoder.max_length
+        lines = [f"{where}: no example is left of {record.counts['rows']:,} rows."]
+        if skipped := record.counts["skipped"]:
+            first = place(self.names, record.firsts["skipped"])
+            lines.append(f"{skipped:,} are broken. {first}: {record.first_problem}.")
+        if dropped := record.counts["dropped"]:
+            too_long = record.longest > self.encoder.max_length
             advice = f" within {self.encoder.max_length:,} tokens. Raise MAX_SEQ_LEN" if too_long else ""
             lines.append(f"{dropped:,} have no response to learn{advice}.")
-        return "\n".join(lines) if self.counts["rows"] else f"{where}: there are no rows."
+        return "\n".join(lines) if record.counts["rows"] else f"{where}: there are no rows."

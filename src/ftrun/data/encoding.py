@@ -10,7 +10,7 @@ from ftrun.data.chat.formatting import Format
 from ftrun.data.chat.messages import reasoning_of
 from ftrun.data.chat.turns import Span
 from ftrun.data.readers.rows import BadRow, Row
-from ftrun.data.schemas import IGNORED, Conversation, Pair, Sample, Schemas, Text, Tokens
+from ftrun.data.schemas import IGNORED, Conversation, Pretokenised, PromptCompletion, Sample, Schemas, Text, turns_of
 
 MASKED = array("i", [IGNORED])
 
@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
     labels: bytes
     targets: int
     full_length: int
-    flags: tuple[str, ...]  # What the row counts towards.
+    flags: tuple[str, ...]  # The counters that this row adds to.
     to_join: bool = False
 
 
@@ -66,15 +66,14 @@ class Encoder:
         )
 
     def _draft(self, schema: str, sample: Sample) -> Draft:
-        if isinstance(sample, Tokens):
+        if isinstance(sample, Pretokenised):
             for ids in (sample.input_ids, [label for label in sample.labels if label != IGNORED]):
                 if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):
                     wrong = min(ids) if min(ids) < 0 else max(ids)
                     raise BadRow(f"token {wrong} is not among the model's {self.vocab_size:,}.\nTokenise it again")
             return Draft(schema, sample, "", [], ())
-        if isinstance(sample, Pair) and self.settings.prompt_template:
-            turns = zip(("user", "assistant"), sample, strict=True)
-            sample = Conversation([{"role": role, "content": content} for role, content in turns], [])
+        if isinstance(sample, PromptCompletion) and self.settings.prompt_template:
+            sample = Conversation(turns_of(sample.prompt, sample.completion), [])
         if isinstance(sample, Conversation):
             text, spans, flags = self._render(sample)
         else:
@@ -123,7 +122,7 @@ class Encoder:
 
     def _finish(self, draft: Draft, token_ids: list[int], encoding: Any) -> Encoded:
         sample = draft.sample
-        if isinstance(sample, Tokens):
+        if isinstance(sample, Pretokenised):
             ids, labels = array("i", sample.input_ids), array("i", sample.labels)
         else:
             ids, labels = array("i", token_ids), MASKED * len(token_ids)

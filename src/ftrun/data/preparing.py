@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ftrun import console
+from ftrun.console import counted
 from ftrun.data import summary
 from ftrun.data.building import Build
 from ftrun.data.chat.formatting import Format, context_length
 from ftrun.data.encoding import Encoder
 from ftrun.data.readers.reading import suffix_of
 from ftrun.data.sources import DataFile, find_files
-from ftrun.data.store import Examples, Writer, cached
+from ftrun.data.store import Examples, cached
 from ftrun.errors import UserError
 from ftrun.model.files import load_config, load_tokenizer, model_folder
 from ftrun.model.format import TrainedFormat
@@ -79,7 +81,7 @@ def prepare(settings: Settings, *, needed: int | None = None) -> Prepared:
         train=train,
         eval=held_out,
         tokenizer=format.tokenizer,
-        format=format.trained(whole.record["counts"], whole.record["seen"]),
+        format=format.trained(whole.record.counts, whole.record.seen),
         stats=summary.stats(format, whole, train, held_out, max_length),
         notes=notes,
         warnings=warnings,
@@ -112,10 +114,7 @@ def _hold_out(whole: Examples, settings: Settings, root: Path) -> tuple[Examples
     order = np.random.RandomState(settings.order_seed % 2**32).permutation(len(whole))
 
     def part(name: str, indices: np.ndarray) -> Examples:
-        def build(writer: Writer) -> dict[str, Any]:
-            whole.copy_to(writer, np.sort(indices))
-            return {}
-
+        build = partial(whole.copy_to, indices=np.sort(indices))
         key = [whole.folder.name, whole.fingerprint(), name, count, settings.order_seed]
         return cached(root, key, whole.names, build, rebuild=settings.rebuild_cache)
 
@@ -123,4 +122,14 @@ def _hold_out(whole: Examples, settings: Settings, root: Path) -> tuple[Examples
 
 
 def describe(prepared: Prepared) -> None:
-    summary.show(prepared.stats, prepared.notes, prepared.warnings)
+    stats = prepared.stats
+    held_out = f"; {stats['eval_examples']:,} held out" if stats["eval_examples"] else ""
+    console.say(
+        f"Data: {counted(stats['rows'], 'row')} ({', '.join(stats['schemas'])}), with {stats['format']}.\n"
+        f"{counted(stats['examples'], 'example')} of {stats['tokens']:,} tokens, "
+        f"{stats['target_tokens']:,} of them targets{held_out}."
+    )
+    for note in prepared.notes:
+        console.say(note)
+    for warning in prepared.warnings:
+        console.warn(warning)

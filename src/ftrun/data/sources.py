@@ -31,14 +31,14 @@ class DataFile:
 
 
 @dataclass
-class Files:
+class DataFiles:
     train: list[DataFile] = field(default_factory=list)
     eval: list[DataFile] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
 
-def find_files(settings: Settings) -> Files:
-    found = Files()
+def find_files(settings: Settings) -> DataFiles:
+    found = DataFiles()
     for source in settings.dataset_dir:
         wanted, validation, left_out = _select(source, settings, held_out=False)
         found.train += wanted
@@ -57,6 +57,7 @@ def find_files(settings: Settings) -> Files:
         raise UserError("--eval-dataset holds all the training files.\nGive other data, or use --eval-fraction.")
     used = {file.name for file in found.train + found.eval}
     found.left_out = [name for name in found.left_out if name not in used]
+    # Files that share a name go by their locations in messages.
     if len(used) < len({file.location for file in found.train + found.eval}):
         found.train, found.eval = ([replace(f, name=f.location) for f in files] for files in (found.train, found.eval))
     return found
@@ -86,7 +87,8 @@ def _select(source: str, settings: Settings, *, held_out: bool) -> tuple[list[Da
             return stream.read().decode("utf-8-sig", errors="replace")
 
     names = [name for name in files if not (by_pattern and name == "README.md")]
-    config = settings.dataset_config if not held_out or source in settings.dataset_dir or "README.md" in names else None
+    takes_config = not held_out or source in settings.dataset_dir or "README.md" in names
+    config = settings.dataset_config if takes_config else None
     split = None if held_out else settings.dataset_split
     choice = splits.choose(
         source, names, read_card, config=config, split=split, held_out=held_out, by_pattern=by_pattern

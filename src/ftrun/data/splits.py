@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -23,7 +23,7 @@ NOT_DATA = re.compile(
 )
 
 
-class Choice(NamedTuple):
+class SplitFiles(NamedTuple):
     wanted: list[str]
     validation: list[str]
     left_out: list[str]
@@ -46,7 +46,7 @@ def choose(
     split: str | None = None,
     held_out: bool = False,
     by_pattern: bool = False,
-) -> Choice:
+) -> SplitFiles:
     """`names` are relative to `source`. With `held_out`, the wanted files are for evaluation."""
     data = sorted((n for n in names if suffix_of(n) in SUFFIXES and not NOT_DATA.search(n)), key=_natural)
     if not data:
@@ -68,8 +68,10 @@ def choose(
         wanted = validation
     elif len(groups) == 1 and (held_out or by_pattern or split_of(*groups) in ("", "train")):
         (wanted,) = groups.values()
+    elif held_out:
+        wanted = []
     else:
-        wanted = [] if held_out else groups.get("train") or groups.get("", [])
+        wanted = groups.get("train") or groups.get("", [])
     if not wanted:
         advice = "Give the held-out files themselves" if held_out else "Choose one with --dataset-split"
         found = ", ".join(name or "unnamed" for name in groups)
@@ -80,10 +82,10 @@ def choose(
     validation = [name for name in validation if name not in taken]
     considered = [name for files in groups.values() for name in files] if declared else data
     used = taken.union(validation)
-    return Choice(wanted, validation, [name for name in considered if name not in used])
+    return SplitFiles(wanted, validation, [name for name in considered if name not in used])
 
 
-def _natural(name: str) -> list[Any]:
+def _natural(name: str) -> list[str | tuple[int, str]]:
     return [(int(part), part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
@@ -110,7 +112,9 @@ def _from_card(source: str, card: str, config: str | None, data: list[str]) -> d
             return None
         configs = {str(entry.get("config_name", "default")): entry for entry in metadata["configs"]}
         defaults = [name for name, entry in configs.items() if entry.get("default") or name == "default"]
-        name = config or next(iter(defaults or (configs if len(configs) == 1 else ())), None)
+        if len(configs) == 1:
+            defaults = list(configs)
+        name = config or next(iter(defaults), None)
         if name not in configs:
             problem = f"has no configuration named {name}" if name else "has several configurations"
             raise UserError(f"{source} {problem}.\nChoose one with --dataset-config: {', '.join(configs)}.")

@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 from array import array
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,21 @@ class Example(NamedTuple):
     labels: np.ndarray  # Not shifted; -100 where there is no loss.
 
 
+@dataclass
+class CacheRecord:
+    """An entry's record.json: what was written, and what was seen of the rows on the way."""
+
+    fingerprint: str = ""
+    sizes: dict[str, int] = field(default_factory=dict)  # Of each column's file.
+    seen: list[int] = field(default_factory=list)  # Those of the writer's watched tokens that occur.
+    schemas: dict[str, int] = field(default_factory=Counter)  # Rows of each schema.
+    counts: dict[str, int] = field(default_factory=Counter)  # Rows with each flag.
+    firsts: dict[str, Origin] = field(default_factory=dict)  # The first row with each flag.
+    first_problem: str = ""
+    longest: int = 0
+    notes: list[tuple[int, str]] = field(default_factory=list)  # Each with its file's index.
+
+
 def place(names: Sequence[str], origin: Sequence[int]) -> str:
     file, number, unit = origin
     return f"{names[file]}, {UNITS[unit]} {number}" if number else names[file]
@@ -39,7 +56,7 @@ class Examples:
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self.folder, self.names = folder, names
-        self.record: dict[str, Any] = read_json(folder / "record.json")
+        self.record = CacheRecord(**read_json(folder / "record.json"))
         self.columns = {name: _mapped(folder / name) for name in COLUMNS}
         self.lengths, self.target_counts = self.columns["lengths"], self.columns["target_counts"]
         self._starts = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
@@ -65,7 +82,7 @@ class Examples:
         all lengths, all tokens and all labels as little-endian int32.
         """
         if count is None or count >= len(self):
-            return self.record["fingerprint"]
+            return self.record.fingerprint
         ends = (count, self._starts[count], self._starts[count])
         return _combined([hashlib.sha256(self.columns[n][:end].data) for n, end in zip(HASHED, ends, strict=True)])
 
@@ -89,12 +106,11 @@ class Writer:
     FLUSH_BYTES = 2**22
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.count = 0
+        self.count, self.record = 0, CacheRecord()
         self.files = {name: stack.enter_context((folder / name).open("wb")) for name in COLUMNS}
         self.hashes = {name: hashlib.sha256() for name in HASHED}
         self.pending = {name: array("i") for name in COLUMNS}
         self.watched: list[int] = []
-        self.seen: set[int] = set()  # Those of the watched tokens that occur.
 
     def add(self, input_ids: bytes, labels: bytes, targets: int, origin: Sequence[int]) -> None:
         pending = self.pending
@@ -108,7 +124,8 @@ class Writer:
             self.flush()
 
     def flush(self) -> None:
-        self.seen.update(np.compress(np.isin(self.watched, self.pending["input_ids"]), self.watched).tolist())
+        found = np.compress(np.isin(self.watched, self.pending["input_ids"]), self.watched)
+        self.record.seen = sorted({*self.record.seen, *found.tolist()})
         for name, values in self.pending.items():
             content = np.asarray(values, INT32).tobytes()
             self.files[name].write(content)
@@ -116,17 +133,17 @@ class Writer:
                 self.hashes[name].update(content)
         self.pending = {name: array("i") for name in COLUMNS}
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> None:
         self.flush()
         for file in self.files.values():
             file.flush()
             os.fsync(file.fileno())
-        sizes = {name: file.tell() for name, file in self.files.items()}
-        return {"fingerprint": _combined(list(self.hashes.values())), "sizes": sizes, "seen": sorted(self.seen)}
+        self.record.sizes = {name: file.tell() for name, file in self.files.items()}
+        self.record.fingerprint = _combined(list(self.hashes.values()))
 
 
 def cached(
-    root: Path, key: Any, names: Sequence[str], build: Callable[[Writer], dict[str, Any]], *, rebuild: bool = False
+    root: Path, key: Any, names: Sequence[str], build: Callable[[Writer], None], *, rebuild: bool = False
 ) -> Examples:
     """The entry for `key`, built by one process while the others wait. An entry is there whole or not at all."""
     folder = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
@@ -145,13 +162,14 @@ def cached(
             try:
                 with ExitStack() as stack:
                     writer = Writer(partial, stack)
-                    record = build(writer) | writer.finish()
+                    build(writer)
+                    writer.finish()
                 # File by file with the record last: on NFS, a folder with mapped files cannot be removed.
                 folder.mkdir(exist_ok=True)
                 (folder / "record.json").unlink(missing_ok=True)
                 for name in COLUMNS:
                     (partial / name).replace(folder / name)
-                write_json(folder / "record.json", record)
+                write_json(folder / "record.json", vars(writer.record))
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
         return Examples(folder, names)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ftrun import console
 from ftrun.console import counted, some
 from ftrun.data.chat.formatting import Format
 from ftrun.data.chat.templates import FIXED_DATE
@@ -24,11 +23,11 @@ ROW_WARNINGS = {
 
 
 def stats(format: Format, whole: Examples, train: Examples, held_out: Examples | None, limit: int) -> dict[str, Any]:
-    counts = whole.record["counts"]
+    counts = whole.record.counts
     top = int(train.lengths.max())
     edges = np.unique(np.linspace(0, top, BINS + 1).round().astype(int))
     return {
-        "schemas": whole.record["schemas"],
+        "schemas": whole.record.schemas,
         "format": format.name if counts.get("templated") else "no template",
         "rows": counts["rows"],
         "examples": len(train),
@@ -36,18 +35,18 @@ def stats(format: Format, whole: Examples, train: Examples, held_out: Examples |
         "tokens": int(train.lengths.sum(dtype=np.int64)),
         "target_tokens": int(train.target_counts.sum(dtype=np.int64)),
         **{name: counts.get(name, 0) for name in ("cut", "dropped", "skipped", "special_token_rows")},
-        "longest": max(whole.record["longest"], top),
+        "longest": max(whole.record.longest, top),
         "max_seq_len": limit,
         "histogram": {"edges": edges.tolist(), "counts": np.histogram(train.lengths, edges)[0].tolist()},
     }
 
 
 def notes(format: Format, examples: Examples, left_out: list[str], limit: int) -> list[str]:
-    settings, counts = format.settings, examples.record["counts"]
+    settings, counts = format.settings, examples.record.counts
     by_note: dict[str, list[str]] = {}
-    for index, note in examples.record["notes"]:
+    for index, note in examples.record.notes:
         by_note.setdefault(note, []).append(examples.names[index])
-    lines = [f"{'Each of ' * (len(names) > 1)}{some(names)} {note}." for note, names in by_note.items()]
+    lines = [f"{'Each of ' if len(names) > 1 else ''}{some(names)} {note}." for note, names in by_note.items()]
     if left_out:
         lines.append(f"Not used, as they are not of the training split: {some(left_out)}.")
     if limit < settings.max_seq_len:
@@ -65,15 +64,15 @@ def notes(format: Format, examples: Examples, left_out: list[str], limit: int) -
 def row_warnings(examples: Examples, limit: int) -> list[str]:
     record, lines = examples.record, []
     for name, wording in ROW_WARNINGS.items():
-        if count := record["counts"].get(name):
-            text = wording.format(rows=counted(count, "row"), limit=limit, longest=record["longest"])
-            cause = f": {record['first_problem'].splitlines()[0]}" if name == "skipped" else "."
-            lines.append(f"{text}. The first is {place(examples.names, record['firsts'][name])}{cause}")
+        if count := record.counts.get(name):
+            text = wording.format(rows=counted(count, "row"), limit=limit, longest=record.longest)
+            cause = f": {record.first_problem.splitlines()[0]}" if name == "skipped" else "."
+            lines.append(f"{text}. The first is {place(examples.names, record.firsts[name])}{cause}")
     return lines
 
 
 def warnings(format: Format, examples: Examples, limit: int) -> list[str]:
-    settings, counts = format.settings, examples.record["counts"]
+    settings, counts = format.settings, examples.record.counts
     lines = row_warnings(examples, limit)
     if counts.get("templated") and format.is_fallback:
         lines.append(f"the model has no chat template, so it learns {format.name}, which is exported as its template.")
@@ -96,16 +95,3 @@ def warnings(format: Format, examples: Examples, limit: int) -> list[str]:
             "prompt/completion strings. To treat columns as a conversation, give --input-key and --output-key."
         )
     return lines
-
-
-def show(stats: dict[str, Any], notes: list[str], warnings: list[str]) -> None:
-    held_out = f"; {stats['eval_examples']:,} held out" if stats["eval_examples"] else ""
-    console.say(
-        f"Data: {counted(stats['rows'], 'row')} ({', '.join(stats['schemas'])}), with {stats['format']}.\n"
-        f"{counted(stats['examples'], 'example')} of {stats['tokens']:,} tokens, "
-        f"{stats['target_tokens']:,} of them targets{held_out}."
-    )
-    for note in notes:
-        console.say(note)
-    for warning in warnings:
-        console.warn(warning)

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ftrun.data.chat import templates
-from ftrun.data.chat.messages import Message
-from ftrun.data.chat.turns import OTHER_TEMPLATE, Render, Tools, Turns, stand_ins
+from ftrun.data.chat.messages import Message, Tools
+from ftrun.data.chat.turns import OTHER_TEMPLATE, Render, Turns, stand_ins
 from ftrun.data.readers.rows import BadRow
 from ftrun.data.readers.text_files import read_text
 from ftrun.errors import UserError
@@ -140,7 +140,7 @@ class Format:
         return self._turns_of(self.template).stop is None
 
     def _adapted(self, *, system_rows: bool, tools_as_text: bool) -> str:
-        """A step changes only the rows that need it, so the export can go without those that no row needed."""
+        """Each adaptation affects only the rows that need it, so the exported template can omit the unused ones."""
         cannot_send = self.refuses_system or self.settings.system_prompt_mode == "prefix"
         fold = cannot_send and (system_rows or bool(self.system))
         return templates.adapted(

@@ -8,6 +8,7 @@ from typing import Any
 from ftrun.data.readers.rows import BadRow, TypedNumber, key_name, parse_json
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]]  # JSON schemas
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -74,7 +75,8 @@ def messages_of(value: Any, what: str) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(list_of(value, what), 1):
         label = f"message {number}"
-        fields = fields_of(decoded(item, label) if str(item)[:1] == "{" and isinstance(item, str) else item, label)
+        is_json = isinstance(item, str) and item.startswith("{")
+        fields = fields_of(parse_json(item, label) if is_json else item, label)
         given_role = fields.get("role") or fields.get("from")
         if given_role is None:
             raise BadRow(f'{label} has no "role" or "from".\nAdd one')
@@ -151,13 +153,14 @@ def reasoning_of(message: Message) -> str:
     return (message.get("reasoning_content") or inline).strip()
 
 
-def tools_of(value: Any) -> list[dict[str, Any]]:
+def tools_of(value: Any) -> Tools:
     tools = []
     for item in list_of(value, '"tools"'):
         tool = decoded(item, "a tool")
         if not isinstance(tool, dict):
             raise BadRow(f"a tool is {kind_of(tool)}, not a JSON schema.\nCorrect it")
-        tool = tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool}
+        if "name" in tool and "function" not in tool:
+            tool = {"type": "function", "function": tool}
         function = decoded(tool.get("function"), "a tool")
         if isinstance(function, dict):
             parameters = {key: decoded(function[key] or {}, "a tool") for key in function.keys() & {"parameters"}}

@@ -1,8 +1,8 @@
 """Finds the assistant's turns in a rendered conversation, for any chat template.
 
-A turn starts where the template's generation prompt ends, and ends with the end-of-turn token. Both are learned
-by rendering. To tell turns apart, the other messages are rendered once more with marks around their text, which
-works even where a template rewrites earlier turns and a shorter conversation is no prefix of a longer one.
+A turn starts where the template's generation prompt (the cue) ends, and ends with the end-of-turn token. Both are
+learned by rendering. To tell turns apart, the other messages are rendered once more with marks around their text.
+That works even where a template rewrites earlier turns and a shorter conversation is no prefix of a longer one.
 """
 
 import json
@@ -12,20 +12,19 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ftrun.data.chat.messages import Message, reasoning_of
+from ftrun.data.chat.messages import Message, Tools, reasoning_of
 from ftrun.data.readers.rows import BadRow
 
 Span = tuple[int, int]
-Tools = list[dict[str, Any]]
 Render = Callable[[list[Message], Tools, bool], str]
 
 MARK = re.compile(r"zQ(\d+)([ab])Qz")
 STAND_IN = re.compile(r"zQ(\d+)Qz")
-# The break in an empty <think> block is one token with the prompt's own, and the prompt's when thinking is off.
+# An empty <think> block's second newline is no target: it merges into one token with the prompt's last newline.
 EMPTY_THOUGHT = re.compile(r"(?<=<think>\n)\n(?=</think>)")
 RESULT_CLOSING = 32  # The most characters that close a tool's result.
 OTHER_TEMPLATE = "Give a --chat-template that can render it"
-PROBE_TOOL = {
+STAND_IN_TOOL = {
     "type": "function",
     "function": {
         "name": "probe",
@@ -48,20 +47,20 @@ class Turns:
     def __init__(self, render: Render, special: re.Pattern[str], eos: str | None) -> None:
         self.render, self.special = render, special
         self.atom = re.compile(rf"{special.pattern}|<[^<>\s]*>|\w+|.", re.DOTALL)
-        self._layout = lru_cache(maxsize=256)(self._find_layout)
-        probe = stand_ins("user", "assistant", "user", "assistant")
-        text = render(probe, [], False)
+        self._frame = lru_cache(maxsize=256)(self._find_frame)
+        dummy = stand_ins("user", "assistant", "user", "assistant")
+        text = render(dummy, [], False)
         if sorted(set(STAND_IN.findall(text))) != ["0", "1", "2", "3"]:
-            probe = probe[:2]
-            text = render(probe, [], False) + "zQ2Qz"
+            dummy = dummy[:2]
+            text = render(dummy, [], False) + "zQ2Qz"
             if "zQ0Qz" not in text or "zQ1Qz" not in text:
                 raise BadRow(f"the chat template leaves out the messages' text.\n{OTHER_TEMPLATE}")
-        between, last = _between(text, "zQ1Qz", "zQ2Qz"), _after(render(probe[:2], [], False), "zQ1Qz")
-        cue, uncued = (_after(render(probe[:1], [], cued), "zQ0Qz") for cued in (True, False))
+        between, last = _between(text, "zQ1Qz", "zQ2Qz"), _after(render(dummy[:2], [], False), "zQ1Qz")
+        cue, uncued = (_after(render(dummy[:1], [], cued), "zQ0Qz") for cued in (True, False))
         opening = self._shared(cue, _between(text, "zQ0Qz", "zQ1Qz"))
         self.header = opening[len(self._shared(opening, uncued)) :]
         # What a generation prompt ends with, but a finished conversation lacks, such as an opened <think>.
-        self.cue_only = cue.removeprefix(self._shared(cue, _between(render(probe[:2], [], False), "zQ0Qz", "zQ1Qz")))
+        self.cue_only = cue.removeprefix(self._shared(cue, _between(render(dummy[:2], [], False), "zQ0Qz", "zQ1Qz")))
         closing = special.findall(self._shared(last, between).removesuffix(self.header))
         if cue == uncued and eos not in closing:
             closing = closing[:1]  # Some templates end in a generation prompt whether asked to or not.
@@ -73,26 +72,26 @@ class Turns:
             self.earlier_stop = next(iter(special.findall(between)), None)
             self.stop = next(iter(special.findall(last)), self.earlier_stop)
         self.string_arguments, self.call_ids, self.call_stop = False, False, self.stop
-        self.renders_calls = self._probe_tool_calls()
+        self.renders_calls = self._try_tool_calls()
 
     def stops(self, *, with_calls: bool) -> list[str]:
         """The tokens at which generation must stop."""
         question, reply = stand_ins("user", "assistant")
-        thinking = _between(
-            self.render([question, reply | {"reasoning_content": "zQ9Qz"}], [], False), "zQ9Qz", "zQ1Qz"
-        )
+        text = self.render([question, reply | {"reasoning_content": "zQ9Qz"}], [], False)
+        thinking = _between(text, "zQ9Qz", "zQ1Qz")
         # gpt-oss ends earlier turns with the token that also ends its reasoning, and goes on after that.
         earlier = None if self.earlier_stop and self.earlier_stop in thinking else self.earlier_stop
         return [stop for stop in (self.stop, earlier, self.call_stop if with_calls else None) if stop]
 
-    def _probe_tool_calls(self) -> bool:
+    def _try_tool_calls(self) -> bool:
         call = {"type": "function", "function": {"name": "probe", "arguments": {"key": "zQ9Qz"}}}
-        probe = stand_ins("user", "assistant", "tool", "assistant")
-        probe[1] |= {"content": "", "tool_calls": [call]}
-        for self.string_arguments, self.call_ids in ((False, False), (True, False), (False, True), (True, True)):
+        dummy = stand_ins("user", "assistant", "tool", "assistant")
+        dummy[1] |= {"content": "", "tool_calls": [call]}
+        for string_arguments, call_ids in ((False, False), (True, False), (False, True), (True, True)):
+            self.string_arguments, self.call_ids = string_arguments, call_ids
             try:
-                whole = self.render(self._adapt_calls(probe), [PROBE_TOOL], False)
-                ended = self.render(self._adapt_calls(probe[:2]), [PROBE_TOOL], False)
+                whole = self.render(self._adapt_calls(dummy), [STAND_IN_TOOL], False)
+                ended = self.render(self._adapt_calls(dummy[:2]), [STAND_IN_TOOL], False)
             except BadRow:
                 continue
             if "zQ9Qz" in whole and "zQ2Qz" in whole and "{'key'" not in whole:
@@ -133,16 +132,16 @@ class Turns:
         messages = self._adapt_calls(messages)
         text = self.render(messages, tools, False)
         if not tools and all(message.keys() <= {"role", "content", "weight"} for message in messages):
-            layout = self._layout(tuple(message["role"] for message in messages))
-            if layout and (rendered := layout.fill(messages, text)):
+            frame = self._frame(tuple(message["role"] for message in messages))
+            if frame and (rendered := frame.fill(messages, text)):
                 return rendered
         return self.locate(messages, tools, text)
 
-    def _find_layout(self, roles: tuple[str, ...]) -> "Layout | None":
+    def _find_frame(self, roles: tuple[str, ...]) -> "TemplateFrame | None":
         messages = stand_ins(*roles)
         try:
             text = self.render(messages, [], False)
-            return Layout(self.locate(messages, [], text), len(text))
+            return TemplateFrame(self.locate(messages, [], text), len(text))
         except BadRow:
             return None  # The row itself then says what is wrong.
 
@@ -219,7 +218,9 @@ class Turns:
         return marked, places
 
     def _end(self, message: Message, text: str, start: int, limit: int, is_last: bool) -> int:
-        expected = self.call_stop if "tool_calls" in message else self.stop if is_last else self.earlier_stop
+        expected = self.stop if is_last else self.earlier_stop
+        if "tool_calls" in message:
+            expected = self.call_stop
         for stop in filter(None, (expected, self.stop, self.earlier_stop, self.call_stop)):
             if ends := [start + found.end() for found in re.finditer(re.escape(stop), text[start:limit])]:
                 quoted = json.dumps(message, ensure_ascii=False, default=str).count(stop)
@@ -236,15 +237,15 @@ class Turns:
         return second if len(second) < len(first) else first
 
 
-class Layout:
+class TemplateFrame:
     """The template's own text around stand-in messages. A row that renders to the same needs no search."""
 
     def __init__(self, rendered: Rendered, length: int) -> None:
         parts = STAND_IN.split(rendered.text[:length])
-        self.frames, self.slots = parts[::2], [int(index) for index in parts[1::2]]
+        self.pieces, self.slots = parts[::2], [int(index) for index in parts[1::2]]
         self.appended = rendered.text[length:]
         found = list(STAND_IN.finditer(rendered.text))
-        # Each edge of a span is so many messages and so many of the template's characters into the text.
+        # Each span boundary, as (messages before it, characters of the template's own before it).
         self.edges = []
         for edge in (edge for (span,) in rendered.spans for edge in span):
             before = [len(slot[0]) for slot in found if slot.end() <= edge]
@@ -253,7 +254,7 @@ class Layout:
     def fill(self, messages: list[Message], text: str) -> Rendered | None:
         contents = [messages[slot]["content"] for slot in self.slots]
         for filling in (contents, [content.strip() for content in contents]):
-            if "".join(map(str.__add__, self.frames, [*filling, ""])) == text:
+            if "".join(map(str.__add__, self.pieces, [*filling, ""])) == text:
                 if any(content.startswith("<") for content in filling):
                     return None  # It may begin with a tag that is part of the generation prompt, such as <think>.
                 lengths = list(accumulate(map(len, filling), initial=0))

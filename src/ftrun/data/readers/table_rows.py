@@ -29,8 +29,10 @@ def find_header(pieces: Iterable[str], known: frozenset[str]) -> Header:
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
             names = {key_name(cell) for cell in cells} - {""}
-            rank = len(names & known), len(names) if not names & known else len(names) > 1, -number
-            candidates.append((rank, Header(rank[0], number, separator, cells)))
+            matches = len(names & known)
+            # Among lines with known columns, the earliest that splits at all wins, and not the widest.
+            width = len(names) > 1 if matches else len(names)
+            candidates.append(((matches, width, -number), Header(matches, number, separator, cells)))
     return max(candidates, key=lambda candidate: candidate[0], default=(0, Header(0, 1, ",", [])))[1]
 
 
