@@ -28,7 +28,8 @@ def export_checkpoint(location: str, changes: dict[str, str | bool]) -> int:
     checkpoint = open_checkpoint(location)
     record = checkpoint.record
     stored = {name: value for name, value in record["settings"].items() if name not in NOT_CARRIED_OVER}
-    settings = load_settings(environ={}, **stored | changes)
+    stored.update(changes)
+    settings = load_settings(environ={}, **stored)
     require_source("the run's base model (give it with --model-dir)", settings.model_dir)
     if fingerprint(model_folder(settings), "config.json") != record["identity"]["model"]:
         raise UserError(f"{settings.model_dir} is not the base that this run trained. Give that one with --model-dir.")

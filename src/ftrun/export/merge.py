@@ -52,7 +52,7 @@ def rows_needed(base: StoredModel, config: AdapterConfig, weights: dict[str, tor
 
 
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
-    """The base with `rows` tokens and the edits; with `quantized_as`, its linear weights are rounded to 4 bits first."""
+    """The base with `rows` tokens and the edits; with `quantized_as`, linear weights go through 4 bits first."""
     resized = base.vocabulary if rows != base.vocab_rows else []
     linears = linear_layers(skeleton_of(base.folder, quantized_as)) if quantized_as else ()
     quantized = {f"{name}.weight" for name in linears}

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CardData, RepoCard
 from yaml import YAMLError
@@ -66,7 +67,6 @@ def write_card(export: StagedExport) -> None:
         tables += _table("Results", results_of(trained, export.exported_loss))
     relation = "finetune" if settings.save_mode == "merged" else "adapter"
     header = CardData(
-        ignore_metadata_errors=False,
         **_licence_of(export.base_folder),
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
@@ -105,7 +105,7 @@ def _shown_settings(trained: TrainedModel) -> dict[str, Figure]:
     }
 
 
-def _licence_of(base: Path) -> dict[str, str | list[str]]:
+def _licence_of(base: Path) -> dict[str, Any]:
     """A fine-tuned model comes under its base's terms."""
     text = (base / "README.md").read_text(errors="replace") if (base / "README.md").is_file() else ""
     if not text.startswith("---"):  # RepoCard would warn
