@@ -23,6 +23,7 @@ DATA = SimpleNamespace(train=Train([1]), eval=None)
 
 def identify(folder, **settings):
     write_json(folder / "config.json", {})
+    (folder / "model.safetensors").touch()
     return identity.identify(Settings(model_dir=str(folder), **settings), DATA, SimpleNamespace(global_batch_size=2))
 
 

@@ -20,7 +20,8 @@ Render = Callable[[list[Message], Tools, bool], str]
 
 MARK = re.compile(r"zQ(\d+)([ab])Qz")
 STAND_IN = re.compile(r"zQ(\d+)Qz")
-# An empty <think> block's second newline is no target: it merges into one token with the prompt's last newline.
+# An empty <think> block's second newline is no target. It makes one token with the prompt's last newline, and with
+# thinking off it is part of the prompt.
 EMPTY_THOUGHT = re.compile(r"(?<=<think>\n)\n(?=</think>)")
 RESULT_CLOSING = 32  # The most characters that close a tool's result.
 OTHER_TEMPLATE = "Give a --chat-template that can render it"
