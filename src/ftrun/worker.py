@@ -43,11 +43,11 @@ def work(settings: Settings, rank: Rank, resources: ExitStack) -> None:
 
     from ftrun.export.architecture import skeleton_of
     from ftrun.ranks.group import joined
-    from ftrun.training import session
+    from ftrun.training import session, setup
 
     if settings.hub_kernels:
         hub_kernels.require(skeleton_of(model_folder(settings), settings), job.plan.device)
-    opened = session.prepare_model(job)
+    opened = setup.open_and_adapt(job)
     with joined(rank, settings, job.plan.device) as group:
         job = session.agreed(job, group)
         trained = None if job.start.exported else session.train(job, opened, group, rank)

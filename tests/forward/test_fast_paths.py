@@ -1,7 +1,7 @@
 """Each fast path against the stock one, in one process."""
 
-from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,22 +15,26 @@ from transformers import AttentionInterface, AutoTokenizer
 
 from ftrun import Settings, UserError
 from ftrun.forward import attention, lora
+from ftrun.forward import loss as loss_module
 from ftrun.forward.batches import collate
 from ftrun.forward.compiling import compile_layers
-from ftrun.forward.scorer import Paths, Scorer
-from ftrun.forward.selection import choose_paths, why_not_varlen
+from ftrun.forward.fast_paths import FAST_PATHS, why_not_varlen
+from ftrun.forward.scorer import Scorer
+from ftrun.forward.selection import choose_paths
 from ftrun.model import adapters
 from ftrun.model.layers import linear_layers
-from ftrun.model.loading import Placement
+from ftrun.model.loading import WeightLoader
 from ftrun.model.opening import decoder_layers, open_model, unlearned_tokens
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
 from ftrun.ranks.group import Group
+from ftrun.settings.trainer_block import TrainerOptions
+from ftrun.training.objectives import OBJECTIVES
 from ftrun.training.passes import Passes
 from support import real, tiny
 from support.reference import summed_loss
 
 CPU = torch.device("cpu")
-FAST = Paths(flat=True, chunked_loss=True, fast_lora=True, shared_prefixes=True)
+FAST = {"flat", "chunked_loss", "fast_lora", "shared_prefixes"}
 chance = np.random.RandomState(0)
 EXAMPLES = [
     (tokens := chance.randint(3, 300, length), np.where(np.arange(length) < length // 2, -100, tokens))
@@ -66,11 +70,11 @@ def build(folder, device=CPU, dtype=torch.float32, **given):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)
-    placement = Placement(
+    placement = WeightLoader(
         settings=settings, device=device, dtype=dtype, trainable_dtype=torch.float32, to_quantize=linear
     )
     placement.place(model, decoder_layers(base), lambda block: None)
-    return model.train(), Scorer(base, dtype)
+    return model.train(), Scorer(base, device, dtype, longest_example=40, budget=0)
 
 
 def gradients(model, loss):
@@ -79,13 +83,37 @@ def gradients(model, loss):
     )
 
 
+def named(names):
+    return [path for path in FAST_PATHS if path.name in names]
+
+
 def probed(model, scorer, longest=40, device=CPU, budget=0):
     @torch.no_grad()
     def token_losses(examples):
-        batch = collate(examples, device, padded=not scorer.paths.flat, share_prefixes=scorer.paths.shared_prefixes)
-        return model.eval()(micro_batch=batch)["token_losses"]
+        return model.eval()(micro_batch=scorer.collate(examples))["token_losses"]
 
-    return choose_paths(scorer, token_losses, EXAMPLES, longest, Group(device=device), budget)
+    scorer.longest_example, scorer.budget = longest, budget
+    return {path.name for path in choose_paths(scorer, token_losses, EXAMPLES, Group(device=device))}
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_the_chunked_loss_has_the_gradient_of_any_weighting_of_the_tokens(folders, monkeypatch, method):
+    monkeypatch.setitem(LOGITS_IN_A_CHUNK, "cpu", 320 * 7)
+    model, scorer = build(folders("gemma2"), method=method)
+    found = []
+    for paths in ((), {"chunked_loss"}):
+        scorer.use(named(paths))
+        losses = model(micro_batch=scorer.collate(EXAMPLES))["token_losses"]
+        found.append(gradients(model, (losses * torch.linspace(-1, 2, len(losses))).sum()))
+    assert (found[1] - found[0]).norm() < 1e-4 * found[0].norm()
+
+
+def test_the_gradient_of_a_sum_takes_no_second_pass_over_the_logits(folders, monkeypatch):
+    model, scorer = build(folders("llama"), method="full")
+    scorer.use(named(FAST))
+    monkeypatch.setattr(loss_module, "chunked_pass", counted := Mock(wraps=loss_module.chunked_pass))
+    (model(micro_batch=scorer.collate(EXAMPLES))["token_losses"].sum() * 0.5).backward()
+    assert counted.call_count == 1
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
@@ -95,14 +123,16 @@ def test_loss_and_gradients_are_the_stock_models(folders, monkeypatch, architect
     model, scorer = build(folders(architecture), method=method)
     expected = sum(summed_loss(model, example) for example in SHARING)
     expected_gradients = gradients(model, expected)
-    scorer.use(FAST)
+    scorer.use(named(FAST))
     for share, spared in ((False, 0), (True, 30 + 9 + 7 + 3)):
         batch = collate(SHARING, CPU, padded=False, share_prefixes=share)
         assert batch.input_ids.numel() == sum(batch.lengths) - spared
-        loss = model(micro_batch=batch)["loss"]
+        loss = model(micro_batch=batch)["token_losses"].sum()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert (gradients(model, loss) - expected_gradients).norm() < 1e-4 * expected_gradients.norm()
-    assert bool(scorer.lora_layers) == (method == "qlora" or (method == "lora" and architecture != "gpt2"))
+    assert bool(lora.plain_lora_layers(model, torch.float32)) == (
+        method == "qlora" or (method == "lora" and architecture != "gpt2")
+    )
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 257]), min_size=2, max_size=6), min_size=1, max_size=8))
@@ -111,11 +141,11 @@ def test_each_distinct_prefix_is_computed_once(rows):
     batch = collate([(np.array(row), np.array(row)) for row in rows], CPU, padded=False, share_prefixes=True)
     prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     if len(set(prefixes)) > 0.95 * len(prefixes):
-        assert batch.spread is None and batch.input_ids.numel() == len(prefixes)
+        assert batch.expand_index is None and batch.input_ids.numel() == len(prefixes)
         return
-    computed = [prefixes[place] for place in batch.distinct]
+    computed = [prefixes[place] for place in batch.unique_index]
     assert sorted(computed) == sorted(set(prefixes))
-    assert [computed[place] for place in batch.spread] == prefixes
+    assert [computed[place] for place in batch.expand_index] == prefixes
     assert batch.input_ids[0].tolist() == [prefix[-1] for prefix in computed]
     assert batch.position_ids[0].tolist() == [len(prefix) - 1 for prefix in computed]
     scored = [(*computed[place], target) for place, target in zip(batch.scored, batch.targets.tolist(), strict=True)]
@@ -160,9 +190,9 @@ def test_recomputing_repeats_the_dropout_mask(folders):
         model, scorer = build(folders("llama"), lora_dropout=0.3)
         if recompute:
             scorer.model.activation_checkpointing_enable({"use_reentrant": False})
-        scorer.use(FAST)
+        scorer.use(named(FAST))
         torch.manual_seed(1)
-        found.append(gradients(model, model(micro_batch=collate(EXAMPLES, CPU, padded=False))["loss"]))
+        found.append(gradients(model, model(micro_batch=collate(EXAMPLES, CPU, padded=False))["token_losses"].sum()))
     torch.testing.assert_close(*found)
 
 
@@ -185,7 +215,7 @@ def test_in_16_bits_the_probe_allows_rounding_and_no_attention_across_examples(
     built = build(folders(architecture), dtype=dtype)
     assert probed(*built) == FAST
     attend_across_examples(monkeypatch)
-    assert not probed(*built).flat
+    assert "flat" not in probed(*built)
 
 
 @pytest.mark.slow
@@ -200,13 +230,13 @@ def test_on_real_weights_in_bf16_the_probe_does_the_same(monkeypatch):
         monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows[start : start + 3]])
         assert probed(model, scorer) == FAST
     attend_across_examples(monkeypatch)
-    assert not probed(model, scorer).flat
+    assert "flat" not in probed(model, scorer)
 
 
 def test_the_probe_catches_a_layer_that_mixes_examples(folders, capsys):
     model, scorer = build(folders("llama"))
     scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
-    assert probed(model, scorer) == replace(FAST, flat=False, shared_prefixes=False)
+    assert probed(model, scorer) == FAST - {"flat", "shared_prefixes"}
     assert "Micro-batches are padded: the fast path's losses differed" in capsys.readouterr().err
 
 
@@ -215,7 +245,7 @@ def test_the_probe_mixes_examples_even_if_all_rows_begin_alike(folders, monkeypa
     scorer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
     rows = [np.append(EXAMPLES[0][0], chance.randint(3, 300, 20)) for _ in range(3)]
     monkeypatch.setitem(globals(), "EXAMPLES", [(row, row) for row in rows])
-    assert not probed(model, scorer).flat
+    assert "flat" not in probed(model, scorer)
 
 
 def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
@@ -225,22 +255,24 @@ def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
         return output * (1 if output.shape[:2].numel() in (43, 57) else 9)
 
     scorer.model.model.layers[0].mlp.register_forward_hook(by_row_length)
-    assert probed(model, scorer) == replace(FAST, shared_prefixes=False)
+    assert probed(model, scorer) == FAST - {"shared_prefixes"}
     assert "is computed for each: the fast path's losses differed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_lengths(folders, method):
     model, scorer = build(folders("llama"), method=method)
-    scorer.use(FAST)
+    scorer.use(named(FAST))
     batches = [collate(SHARING[start:], CPU, padded=False, share_prefixes=True) for start in range(5)]
-    expected = [gradients(model, model(micro_batch=batch)["loss"]) for batch in batches]
+    expected = [gradients(model, model(micro_batch=batch)["token_losses"].sum()) for batch in batches]
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    assert compile_layers(scorer.model, {"torch_compile_backend": counter}, SimpleNamespace(engine="none"))
+    assert compile_layers(
+        scorer.model, TrainerOptions.model_construct(torch_compile_backend=counter), SimpleNamespace(engine="none")
+    )
     counts = []
     for batch, wanted in zip(batches, expected, strict=True):
-        torch.testing.assert_close(gradients(model, model(micro_batch=batch)["loss"]), wanted)
+        torch.testing.assert_close(gradients(model, model(micro_batch=batch)["token_losses"].sum()), wanted)
         counts.append(counter.frame_count)
     assert 0 < counts[0] == counts[-1]
 
@@ -248,13 +280,13 @@ def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_length
 def test_the_probe_catches_an_unknown_rule_for_logits(folders):
     model, scorer = build(folders("granite"))
     scorer.rule = type(scorer.rule)()
-    assert probed(model, scorer) == replace(FAST, chunked_loss=False)
+    assert probed(model, scorer) == FAST - {"chunked_loss"}
 
 
 def test_a_window_that_only_the_mask_applies_keeps_long_examples_padded(tmp_path):
     folder = tiny.make_model(tmp_path, "phimoe", sliding_window=24, num_local_experts=2)
-    assert not probed(*build(folder), longest=40).flat
-    assert probed(*build(folder), longest=20).flat
+    assert "flat" not in probed(*build(folder), longest=40)
+    assert "flat" in probed(*build(folder), longest=20)
 
 
 def test_llama_4_is_padded_where_a_tokens_place_in_the_row_would_count(tmp_path):
@@ -266,11 +298,11 @@ def test_llama_4_is_padded_where_a_tokens_place_in_the_row_would_count(tmp_path)
         "head_dim": 16,
     }
     model, scorer = build(tiny.make_model(tmp_path, "llama4_text", moe_layers=[], **sizes), method="full")
-    assert probed(model, scorer, budget=49).flat
-    assert not probed(model, scorer, budget=50).flat
+    assert "flat" in probed(model, scorer, budget=49)
+    assert "flat" not in probed(model, scorer, budget=50)
     losses = []
     for flat in (False, True):
-        with scorer.using(Paths(flat=flat)):
+        with scorer.using(named({"flat"} if flat else ())):
             losses.append(model(micro_batch=collate(EXAMPLES, CPU, padded=not flat))["token_losses"])
     assert not torch.allclose(*losses, atol=1e-5), "the model no longer needs this exception"
 
@@ -327,7 +359,7 @@ def test_a_base_with_missing_weights_is_refused(tmp_path):
 
 def test_a_flash_kernel_that_does_not_run_is_reported(folders):
     _, scorer = build(folders("llama"), dtype=torch.bfloat16)
-    assert why_not_varlen(scorer, CPU).startswith("flash attention does not run here")
+    assert why_not_varlen(scorer).startswith("flash attention does not run here")
 
 
 @pytest.mark.cuda
@@ -337,21 +369,25 @@ def test_on_cuda_the_fast_paths_give_the_stock_gradients(folders, architecture, 
     device = torch.device("cuda")
     model, scorer = build(folders(architecture), device, torch.bfloat16, method=method)
     paths = probed(model, scorer, device=device)
-    assert paths.flat and paths.chunked_loss and paths.shared_prefixes
-    assert paths.varlen_attention == (torch.cuda.get_device_capability()[0] >= 8)
-    expected = gradients(model.train(), model(micro_batch=collate(SHARING, device, padded=True))["loss"])
-    scorer.use(paths)
-    found = gradients(model, model(micro_batch=collate(SHARING, device, padded=False, share_prefixes=True))["loss"])
+    assert paths >= {"flat", "chunked_loss", "shared_prefixes"}
+    assert ("varlen_attention" in paths) == (torch.cuda.get_device_capability()[0] >= 8)
+    expected = gradients(model.train(), model(micro_batch=collate(SHARING, device, padded=True))["token_losses"].sum())
+    scorer.use(named(paths))
+    found = gradients(
+        model, model(micro_batch=collate(SHARING, device, padded=False, share_prefixes=True))["token_losses"].sum()
+    )
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 
-def test_the_heaviest_micro_batch_is_tried_without_sharing_prefixes():
+def test_the_heaviest_micro_batch_is_tried_without_sharing_prefixes(folders):
     class Source(list):
         lengths = np.array([30, 20, 10])
 
-    plan = SimpleNamespace(micro_batch_tokens=50, global_batch_size=8)
-    engine = SimpleNamespace(plan=plan, group=Group(), dtypes=dict, drop_gradients=list)
-    passes, tried = Passes(engine, SimpleNamespace(paths=FAST), None), []
-    passes.learn = lambda share, **_: tried.extend(batch.input_ids.numel() for batch in share.micro_batches)
+    _, scorer = build(folders("llama"))
+    scorer.use(named(FAST))
+    scorer.budget = 50
+    engine = SimpleNamespace(plan=SimpleNamespace(global_batch_size=8), dtypes=dict, drop_gradients=list)
+    passes, tried = Passes(engine, scorer, OBJECTIVES["sft"], None), []
+    passes.forward_backward = lambda step, **_: tried.extend(batch.input_ids.numel() for batch in step.micro_batches)
     passes.try_heaviest(Source((np.ones(length, int),) * 2 for length in Source.lengths))
     assert tried == [2, 50]

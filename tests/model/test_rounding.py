@@ -19,12 +19,13 @@ def test_a_bf16_model_computes_as_its_fp32_copy_does(tmp_path, monkeypatch, arch
     monkeypatch.setattr(rounding, "WIDENED_AT_ONCE", 5000)
     model = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, architecture), dtype=torch.bfloat16)
     expected = rounding.stock_losses(copy.deepcopy(model).float(), IDS, IDS)
-    noise = rounding.rounding_noise(model, lambda: rounding.stock_losses(model, IDS, IDS), torch.bfloat16)
+    in_bf16 = rounding.stock_losses(model, IDS, IDS)
+    noise = rounding.rounding_noise(model, lambda: rounding.stock_losses(model, IDS, IDS), in_bf16, torch.bfloat16)
     with rounding.fp32_arithmetic(model):
         widened = rounding.stock_losses(model, IDS, IDS)
     # Mamba casts its activations to its weights' type.
     assert rounding.distance(widened, expected) < (1.0 if architecture == "mamba" else 0.3) * noise
-    assert 0.2 * noise < rounding.distance(rounding.stock_losses(model, IDS, IDS), expected) < 3 * noise
+    assert 0.2 * noise < rounding.distance(in_bf16, expected) < 3 * noise
     assert model.dtype == torch.bfloat16
 
 

@@ -187,8 +187,8 @@ import os, pathlib, sys
 from types import SimpleNamespace
 from ftrun.errors import UserError
 from ftrun.settings import Settings
-from ftrun.training.group import Group
-from ftrun.training.trackers import tracking
+from ftrun.ranks.group import Group
+from ftrun.report.trackers import tracking
 
 settings = Settings(output_dir=sys.argv[1], trackers="tensorboard,wandb")
 with tracking(settings, "unused", Group(rank=1, size=2)) as callbacks:

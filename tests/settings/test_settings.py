@@ -176,18 +176,27 @@ def test_a_switch_before_the_config_file_does_not_swallow_it(tmp_path):
 
 
 @pytest.mark.launch
-def test_the_trainer_block_is_checked_and_typed():
-    from ftrun.settings.trainer_block import check_trainer_block
+def test_the_trainer_block_is_checked_and_typed(capsys):
+    from ftrun.settings.trainer_block import check_trainer_block, trainer_options
 
-    assert check_trainer_block({"adam_epsilon": "1e-6"}) == {"adam_epsilon": 1e-6}
+    check_trainer_block(
+        typed := Settings(trainer={"adam_epsilon": "1e-6", "dataloader_num_workers": 2, "project": "x"})
+    )
+    assert trainer_options(typed).adam_epsilon == 1e-6
+    said = capsys.readouterr().err
+    assert "dataloader_num_workers has no effect" in said and "project has no effect" in said
+    assert "adam_epsilon" not in said
     for block, message in [
         ({"adam_beta": 0.9}, "Did you mean adam_beta"),
         ({"per_device_train_batch_size": 4}, "use BATCH_SIZE"),
         ({"hub_token": "x"}, "is set by ftrun"),
         ({"adam_beta2": "high"}, "is not valid"),
+        ({"adam_epsilon": -1}, "is not valid"),
+        ({"log_level": "loud"}, "is not valid"),
+        ({"logging_steps": "inf"}, "is not valid"),
     ]:
         with pytest.raises(UserError, match=message):
-            check_trainer_block(block)
+            check_trainer_block(Settings(trainer=block))
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):

@@ -1,17 +1,22 @@
 """The engine that a plan names."""
 
-from typing import Any
+from torch import nn
 
+from ftrun.engines.ddp import DdpEngine
+from ftrun.engines.engine import Engine
 from ftrun.engines.fsdp import FsdpEngine
-from ftrun.engines.replicated import Engine
 from ftrun.planning.plan import Plan
 from ftrun.ranks.group import Group
+from ftrun.ranks.mesh import Mesh
 from ftrun.settings import Settings
 
 
-def make_engine(model: Any, settings: Settings, plan: Plan, group: Group) -> Engine:
+def make_engine(model: nn.Module, settings: Settings, plan: Plan, world: Group) -> Engine:
     if plan.engine == "deepspeed":
         from ftrun.engines.zero import ZeroEngine
 
-        return ZeroEngine(model, settings, plan, group)
-    return (FsdpEngine if plan.engine == "fsdp" else Engine)(model, settings, plan, group)
+        return ZeroEngine(model, settings, plan, Mesh(world, shards=world.size))
+    if plan.engine == "fsdp":
+        replicas = plan.nodes if settings.hsdp else 1
+        return FsdpEngine(model, settings, plan, Mesh(world, shards=world.size // replicas))
+    return (DdpEngine if plan.engine == "ddp" else Engine)(model, settings, plan, Mesh(world))

@@ -8,37 +8,30 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from ftrun.checkpoints.shards import WEIGHTS, Shard
+from ftrun.engines.engine import Engine, local
 from ftrun.engines.older_fsdp import fully_shard
-from ftrun.engines.replicated import Engine, local
 from ftrun.model.opening import DTYPES
 from ftrun.planning.plan import Plan
-from ftrun.ranks.group import Group
+from ftrun.ranks.mesh import Mesh
 from ftrun.settings import Settings
 
 
 class FsdpEngine(Engine):
     sharded = True
 
-    def __init__(self, model: Any, settings: Settings, plan: Plan, group: Group) -> None:
-        super().__init__(model, settings, plan, group)
-        self.copies = plan.nodes if settings.hsdp else 1
-        self.parts = group.size // self.copies
-        self.copy, self.part = divmod(group.rank, self.parts)
-        shape, names = (self.copies, self.parts), ("replicate", "shard")
-        skip = 0 if self.copies > 1 else 1
-        self.mesh = init_device_mesh(group.device.type, shape[skip:], mesh_dim_names=names[skip:])
+    def __init__(self, model: Any, settings: Settings, plan: Plan, mesh: Mesh) -> None:
+        super().__init__(model, settings, plan, mesh)
+        self.device_mesh = mesh.device_mesh()
         self.blocks: list[FSDPModule] = []
 
     def shard(self, block: nn.Module) -> None:
-        # Accelerate would read the whole model in fp32 first; it leaves a model that is already sharded alone.
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true") != "false" and not self.plan.keep_gathered
         sharded = fully_shard(
             block,
-            mesh=self.mesh,
+            mesh=self.device_mesh,
             reshard_after_forward=reshard and block is not self.model,
             # A layer's inputs keep their type, as they do on the other engines.
             mp_policy=MixedPrecisionPolicy(DTYPES[self.plan.precision], torch.float32, cast_forward_inputs=False),
@@ -59,7 +52,7 @@ class FsdpEngine(Engine):
 
     def shard_of(self, name: str, kind: str) -> Shard:
         parameter, (rows, *rest) = self.parameters[name], self.shapes[name]
-        first_row = min(self.part * math.ceil(rows / self.parts), rows)
+        first_row = min(self.mesh.shard_rank * math.ceil(rows / self.mesh.shards), rows)
         values = local(parameter if kind == WEIGHTS else self.state[parameter][kind])
         return Shard(first_row * math.prod(rest), values.view(-1))
 

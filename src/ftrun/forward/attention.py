@@ -25,8 +25,8 @@ def flat_attention(
     example_boundaries: torch.Tensor,
     use_varlen: bool,
     note_window: Callable[[int | None], None],
-    spread: torch.Tensor | None = None,
-    distinct: torch.Tensor | None = None,
+    expand_index: torch.Tensor | None = None,
+    unique_index: torch.Tensor | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -36,21 +36,23 @@ def flat_attention(
     """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size), as transformers expects."""
     note_window(sliding_window)
     # Tokens first: the examples' gradients then join with no copy to change the layout.
-    query, key, value = (at(spread, part.to(value.dtype).squeeze(0).transpose(0, 1)) for part in (query, key, value))
+    query, key, value = (
+        gather_rows(expand_index, part.to(value.dtype).squeeze(0).transpose(0, 1)) for part in (query, key, value)
+    )
     if use_varlen and not (dropout or softcap) and query.shape[-1] == value.shape[-1]:
         output = varlen(query, key, value, example_boundaries, max(example_lengths), scaling, sliding_window)
     else:
         pieces = zip(*(part.split(example_lengths) for part in (query, key, value)), strict=True)
         outputs = [one_example(q, k, v, scaling, dropout, sliding_window, softcap) for q, k, v in pieces]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
-    return at(distinct, output)[None], None
+    return gather_rows(unique_index, output)[None], None
 
 
-def at(places: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor:
-    if places is None:
+def gather_rows(index: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor:
+    if index is None:
         return tokens
     # On CUDA `index_select` would add up a shared token's gradients one at a time, in no fixed order.
-    return embedding(places, tokens.flatten(1)).unflatten(1, tokens.shape[1:])
+    return embedding(index, tokens.flatten(1)).unflatten(1, tokens.shape[1:])
 
 
 def varlen(

@@ -25,12 +25,12 @@ class MicroBatch:
     position_ids: torch.Tensor | None
     attention_mask: torch.Tensor | None
     boundaries: torch.Tensor  # where each example starts in a flat row, and where the last ends
-    scored: torch.Tensor  # the places, counted through all rows, whose next token is a target
+    scored: torch.Tensor  # indices, counted through all rows, of the tokens whose next token is a target
     targets: torch.Tensor
     lengths: list[int]
-    # With shared prefixes the row holds each once, and `boundaries` describes the examples written out in full.
-    spread: torch.Tensor | None = None  # for each place written out, its place in the row
-    distinct: torch.Tensor | None = None  # for each place in the row, one place where it is written out
+    # With shared prefixes the row holds each prefix once, and attention sees the examples expanded to full length.
+    expand_index: torch.Tensor | None = None  # each expanded token's index in the row
+    unique_index: torch.Tensor | None = None  # each row token's index among the expanded ones
 
 
 def collate(
@@ -53,10 +53,10 @@ def collate(
     scored = np.flatnonzero(next_tokens != IGNORED)
     targets, rows, sharing = next_tokens[scored], len(lengths) if padded else 1, {}
     if share_prefixes and not padded:
-        distinct, spread = np.unique(first_copies(examples, starts), return_inverse=True)
-        if len(distinct) <= (1 - WORTH_SHARING) * len(spread):
-            input_ids, positions, scored = input_ids[distinct], positions[distinct], spread[scored]
-            sharing = {"spread": on_device(spread), "distinct": on_device(distinct)}
+        unique_index, expand_index = np.unique(first_copies(examples, starts), return_inverse=True)
+        if len(unique_index) <= (1 - WORTH_SHARING) * len(expand_index):
+            input_ids, positions, scored = input_ids[unique_index], positions[unique_index], expand_index[scored]
+            sharing = {"expand_index": on_device(expand_index), "unique_index": on_device(unique_index)}
     return MicroBatch(
         input_ids=on_device(input_ids.reshape(rows, -1)),
         position_ids=None if padded else on_device(positions.reshape(rows, -1)),
@@ -70,7 +70,7 @@ def collate(
 
 
 def first_copies(examples: Sequence[Tokens], starts: np.ndarray) -> np.ndarray:
-    """For each place in a flat row, the one that stands for all with the same token after the same tokens."""
+    """Maps each token to its first copy among examples that share a prefix."""
     copies = np.arange(starts[-1])
     # Sorted, an example shares more with the one before it than with any earlier one.
     order = sorted(range(len(examples)), key=lambda index: examples[index][0].astype(np.int64).tobytes())

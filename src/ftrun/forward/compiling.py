@@ -1,5 +1,6 @@
 """torch.compile on the parts of a layer that do not depend on how a micro-batch is made up."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +13,7 @@ from ftrun.errors import UserError
 from ftrun.model.layers import language_model
 from ftrun.model.opening import decoder_layers
 from ftrun.planning.plan import Plan
-
-OPTIONS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
+from ftrun.settings.trainer_block import TrainerOptions
 
 
 @contextmanager
@@ -26,9 +26,11 @@ def compiler_errors_explained() -> Iterator[None]:
 
 
 @compiler_errors_explained()
-def compile_layers(model: Any, block: dict[str, Any], plan: Plan) -> bool:
-    """As the `trainer:` block asks. The Trainer would compile the whole model, and again for each set of lengths."""
-    if not any(block.get(option) for option in OPTIONS):
+def compile_layers(model: Any, options: TrainerOptions, plan: Plan) -> bool:
+    """As the `trainer:` block or the launcher's profile asks. The whole model would compile again for each length."""
+    launcher_backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
+    backend = options.torch_compile_backend or (launcher_backend if launcher_backend != "no" else None)
+    if not (options.torch_compile or backend or options.torch_compile_mode):
         return False
     if plan.engine == "deepspeed":
         console.warn("the model is not compiled: ZeRO-3 gathers weights in hooks that torch.compile cannot follow.")
@@ -36,8 +38,7 @@ def compile_layers(model: Any, block: dict[str, Any], plan: Plan) -> bool:
     for layer in decoder_layers(language_model(model)):
         for part in filter(works_on_single_tokens, layer.children()):
             # The layers share one compiled graph for each kind of part, with the number of tokens left open.
-            backend = block.get("torch_compile_backend") or "inductor"
-            part.compile(dynamic=True, backend=backend, mode=block.get("torch_compile_mode"))
+            part.compile(dynamic=True, backend=backend or "inductor", mode=options.torch_compile_mode)
     return True
 
 

@@ -1,6 +1,7 @@
 """The loss and its gradient in one chunked pass over target positions: the full logits never exist."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ class LogitRule:
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
-        # A model with a rule under any other name fails the start-up probe, and keeps its own head.
+        # A model with a rule under any other name fails the probe, and keeps its own head.
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """Gives the summed loss, and each target's own loss with no gradient."""
+    """Gives each target's loss. The gradient of their sum is made in the same pass, while the logits exist."""
 
     @staticmethod
     def forward(
@@ -35,36 +36,61 @@ class ChunkedLoss(torch.autograd.Function):
         rule: LogitRule,
         dtype: torch.dtype,
         training: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> torch.Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
-        ctx.gradients = grad_hidden, grad_weight, grad_bias = [
-            torch.zeros_like(tensor, dtype=torch.float32) if want and tensor is not None else None
-            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
-        ]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        rows = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // len(weight))
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = torch.nn.functional.linear(hidden[chunk], weight, None if bias is None else bias.to(dtype))
-            losses[chunk], grad = loss_and_gradient(logits.float(), targets[chunk, None], rule, any(wanted))
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad = grad.to(dtype)
-            if grad_hidden is not None:
-                grad_hidden[chunk] = grad @ weight
-            if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[chunk])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[chunk]
-            del logits, grad
-        ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        ctx.chunked_pass = partial(chunked_pass, targets, rule, dtype, wanted)
+        losses, ctx.gradients = ctx.chunked_pass(hidden, weight, bias)
+        if any(wanted[1:]):
+            ctx.save_for_backward(hidden, weight, bias)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(grad_outputs[0]) for grad in gradients), None, None, None, None
+        gradients, ctx.gradients, token_weights = ctx.gradients, None, grad_outputs[0]
+        if len(token_weights) and not token_weights.stride(0):  # the gradient of a sum: one weight for all
+            gradients = [None if grad is None else grad.mul_(token_weights[0]) for grad in gradients]
+        elif saved := ctx.saved_tensors:  # a trained head's gradient is already summed over the tokens
+            _, gradients = ctx.chunked_pass(*saved, token_weights)
+        else:
+            gradients[0].mul_(token_weights[:, None])
+        return *gradients, None, None, None, None
+
+
+def chunked_pass(
+    targets: torch.Tensor,
+    rule: LogitRule,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    token_weights: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+    """The losses, and the `wanted` gradients of their weighted sum for `hidden`, `weight` and `bias`."""
+    gradients = grad_hidden, grad_weight, grad_bias = [
+        torch.zeros_like(tensor, dtype=torch.float32) if want and tensor is not None else None
+        for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
+    ]
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    rows = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // len(weight))
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        logits = torch.nn.functional.linear(hidden[chunk], weight, None if bias is None else bias.to(dtype))
+        losses[chunk], grad = loss_and_gradient(logits.float(), targets[chunk, None], rule, any(wanted))
+        if token_weights is not None:
+            grad *= token_weights[chunk, None]
+        if grad_bias is not None:
+            grad_bias += grad.sum(0)
+        grad = grad.to(dtype)
+        if grad_hidden is not None:
+            grad_hidden[chunk] = grad @ weight
+        if grad_weight is not None and dtype == torch.float32:
+            grad_weight.addmm_(grad.T, hidden[chunk])
+        elif grad_weight is not None:
+            grad_weight += grad.T @ hidden[chunk]
+        del logits, grad
+    return losses, gradients
 
 
 def loss_and_gradient(

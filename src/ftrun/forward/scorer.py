@@ -3,17 +3,16 @@
 It goes through the model's own `forward`, so that DDP, FSDP and DeepSpeed see an ordinary call.
 """
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from ftrun.forward.attention import FLAT, at
-from ftrun.forward.batches import MicroBatch
-from ftrun.forward.lora import plain_lora_layers, switch_fast_lora
+from ftrun.forward.attention import gather_rows
+from ftrun.forward.batches import FILLER, MicroBatch, Tokens, collate
 from ftrun.forward.loss import ChunkedLoss, LogitRule
 from ftrun.model.rounding import fp32_arithmetic
 
@@ -26,24 +25,43 @@ def must_end_run(problem: Exception) -> bool:
     return isinstance(problem, torch.OutOfMemoryError | torch.distributed.DistError)
 
 
-@dataclass(frozen=True)
-class Paths:
-    """Which fast paths run. With none, the model's stock forward scores padded micro-batches."""
+class FastPath(ABC):
+    """A quicker way to the same losses. It is used only where the probe finds that it agrees with the stock one."""
 
-    flat: bool = False
-    varlen_attention: bool = False
-    chunked_loss: bool = False
-    fast_lora: bool = False
-    shared_prefixes: bool = False
+    name: ClassVar[str]  # as in run.json
+    instead: ClassVar[str]  # what runs without it, to tell the user
+    needs: ClassVar[str | None] = None  # the name of a path that it builds on
+
+    def is_relevant(self, scorer: "Scorer") -> bool:
+        """False where its absence is not worth a word."""
+        return True
+
+    def why_not(self, scorer: "Scorer") -> str | None:
+        """Asked before the path is tried, and again with it switched on, once it has run."""
+        return None
+
+    @abstractmethod
+    def switch(self, scorer: "Scorer", *, on: bool) -> None: ...
 
 
 class Scorer:
-    def __init__(self, model: Any, dtype: torch.dtype, *, router_loss: bool = False) -> None:
-        """`model` is the transformers model, inside any adapter."""
-        self.model, self.dtype, self.router_loss = model, dtype, router_loss
-        self.paths = Paths()
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        longest_example: int,
+        budget: int,
+        router_loss: bool = False,
+    ) -> None:
+        """`model` is the transformers model, inside any adapter. `budget` is a micro-batch's, in tokens."""
+        self.model, self.device, self.dtype, self.router_loss = model, device, dtype, router_loss
+        self.longest_example, self.budget = longest_example, budget
+        # With no fast path, the model's stock forward scores padded micro-batches.
+        self.paths: Sequence[FastPath] = ()
+        self.flat = self.varlen = self.chunked = self.share_prefixes = False
         self.windows_seen: set[int | None] = set()
-        self.lora_layers = plain_lora_layers(model, dtype)
         self.config = model.config.get_text_config()
         self.stock_attention = self.config._attn_implementation
         self.rule = LogitRule.of(self.config)
@@ -51,20 +69,25 @@ class Scorer:
         self.stock_forward, self.stock_head = model.forward, self.head.forward
         model.forward, self.head.forward = self.forward, self.head_forward
 
-    def use(self, paths: Paths) -> None:
-        # Not `set_attn_implementation`, which does nothing once FSDP has given the model a class of its own.
-        self.config._attn_implementation = FLAT if paths.flat else self.stock_attention
-        switch_fast_lora(self.lora_layers, self.dtype, on=paths.fast_lora)
+    def use(self, paths: Sequence[FastPath]) -> None:
+        for path in reversed(self.paths):
+            path.switch(self, on=False)
+        for path in paths:
+            path.switch(self, on=True)
         self.paths = paths
 
     @contextmanager
-    def using(self, paths: Paths) -> Iterator[None]:
+    def using(self, paths: Sequence[FastPath]) -> Iterator[None]:
         before = self.paths
         self.use(paths)
         try:
             yield
         finally:
             self.use(before)
+
+    def collate(self, sequences: Sequence[Tokens], *, may_share: bool = True) -> MicroBatch:
+        share = may_share and self.share_prefixes
+        return collate(sequences or [FILLER], self.device, padded=not self.flat, share_prefixes=share)
 
     @contextmanager
     def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
@@ -77,29 +100,26 @@ class Scorer:
             self.dtype = before
 
     def forward(self, *args: Any, micro_batch: MicroBatch | None = None, **kwargs: Any) -> Any:
-        device = self.model.device if micro_batch is None else micro_batch.input_ids.device
         # Without the cache each weight's 16-bit copy is freed after use, and never outlives a gather.
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             return self.stock_forward(*args, **kwargs) if micro_batch is None else self.score(micro_batch)
 
     def score(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
-        """The summed loss of the targets, each target's own loss, and the router's loss if asked for."""
+        """Each target token's loss, and the router's loss if asked for."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if self.paths.flat:
+        if self.flat:
             inputs |= {"position_ids": batch.position_ids, "example_lengths": batch.lengths}
-            inputs |= {"example_boundaries": batch.boundaries, "use_varlen": self.paths.varlen_attention}
-            inputs |= {"spread": batch.spread, "distinct": batch.distinct}
+            inputs |= {"example_boundaries": batch.boundaries, "use_varlen": self.varlen}
+            inputs |= {"expand_index": batch.expand_index, "unique_index": batch.unique_index}
             inputs["note_window"] = self.windows_seen.add  # not the set itself, which FSDP would copy
         else:
             inputs["attention_mask"] = batch.attention_mask
-        if self.paths.chunked_loss:
-            hidden = at(batch.scored, self.model.base_model(**inputs)[0].flatten(0, 1))
-            loss, token_losses = self.head(hidden, batch.targets)
-            return {"loss": loss, "token_losses": token_losses}
+        if self.chunked:
+            hidden = gather_rows(batch.scored, self.model.base_model(**inputs)[0].flatten(0, 1))
+            return {"token_losses": self.head(hidden, batch.targets)}
         output = self.stock_forward(**inputs, **({"output_router_logits": True} if self.router_loss else {}))
-        logits = at(batch.scored, output.logits.flatten(0, 1)).float()
-        token_losses = nn.functional.cross_entropy(logits, batch.targets, reduction="none")
-        scores = {"loss": token_losses.sum(), "token_losses": token_losses.detach()}
+        logits = gather_rows(batch.scored, output.logits.flatten(0, 1)).float()
+        scores = {"token_losses": nn.functional.cross_entropy(logits, batch.targets, reduction="none")}
         return scores | ({"router_loss": output.aux_loss} if self.router_loss else {})
 
     def head_forward(self, hidden: torch.Tensor, targets: torch.Tensor | None = None) -> Any:

@@ -14,8 +14,6 @@ from ftrun.planning.profiles import named_profile, with_own_profile
 from ftrun.ranks.rank import Rank
 from ftrun.settings import Settings
 
-RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-
 
 def job_for(settings: Settings, rank: Rank, resources: ExitStack) -> Job:
     first, profile = rank.index == 0, launched_profile(os.environ)
@@ -35,7 +33,7 @@ def job_for(settings: Settings, rank: Rank, resources: ExitStack) -> Job:
             check_job(job, sees_output=first)
             announce(job)
     if job.plan.engine == "none":
-        stand_alone(rank)
+        rank.distributed = False  # a lone rank needs no process group, whatever started it
     return job
 
 
@@ -66,10 +64,3 @@ def require_launched_as_asked(settings: Settings, rank: Rank, profile: str | Non
         raise UserError(
             f"the {asked or 'fsdp'} profile needs a launcher. Use `ftrun train`, accelerate launch or torchrun."
         )
-
-
-def stand_alone(rank: Rank) -> None:
-    """Or the Trainer would wrap a lone rank in DDP."""
-    rank.distributed = False
-    for name in RANK_VARIABLES:
-        os.environ.pop(name, None)

@@ -2,10 +2,12 @@
 
 from ftrun import console, publishing
 from ftrun.console import counted
+from ftrun.errors import UserError
 from ftrun.job.job import Job
 from ftrun.planning import require_fit
 from ftrun.settings import Settings
 from ftrun.settings.checks import check_inputs, require_extra, warn_of_ignored
+from ftrun.settings.trainer_block import check_trainer_block, trainer_options
 
 
 def check_settings(settings: Settings) -> None:
@@ -15,16 +17,17 @@ def check_settings(settings: Settings) -> None:
     if settings.profile in ("zero3", "zero3_offload"):
         require_extra("deepspeed", f"the {settings.profile} profile")
     warn_of_ignored(settings)
-    if settings.trainer:
-        from ftrun.settings.trainer_block import check_trainer_block
-
-        check_trainer_block(settings.trainer)
+    check_trainer_block(settings)
 
 
 def check_job(job: Job, *, sees_output: bool) -> None:
     settings = job.settings
     if job.plan.engine == "deepspeed":
         require_extra("deepspeed", f"the {job.plan.profile} profile")
+    if job.plan.device == "cpu":
+        for key in ("tf32", "activation_offloading"):
+            if getattr(trainer_options(settings), key):
+                raise UserError(f"trainer: {key} needs a GPU, and this run is on a CPU. Remove it.")
     require_fit(job.plan, settings)
     if sees_output:
         from ftrun.export import preflight

@@ -34,7 +34,7 @@ def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> An
     except ValueError as problem:
         raise UserError(f"the adapter does not fit {settings.model_dir}: {problem}") from None
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
-        raise UserError("TRL cannot train LoRA on the output head. Leave it out of the targets, or use METHOD=full.")
+        raise UserError("ftrun cannot train LoRA on the output head. Leave it out of the targets, or use METHOD=full.")
     if start:
         load_adapter(adapted, start)
     return adapted

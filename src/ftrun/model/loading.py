@@ -20,7 +20,7 @@ from ftrun.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class WeightLoader:
     settings: Settings
     device: torch.device
     dtype: torch.dtype

@@ -24,8 +24,8 @@ def uses_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def rounding_noise(model: Any, score: Callable[[], torch.Tensor], dtype: torch.dtype) -> float:
-    """The distance between two of `score`'s computations in `dtype` that differ only in how their values round.
+def rounding_noise(model: Any, score: Callable[[], torch.Tensor], losses: torch.Tensor, dtype: torch.dtype) -> float:
+    """How far `losses`, which `score` gave in `dtype`, are from a computation that differs only in its roundings.
 
     Scaling the embeddings by one unit in the last place changes every later rounding, and next to nothing else.
     """
@@ -39,8 +39,7 @@ def rounding_noise(model: Any, score: Callable[[], torch.Tensor], dtype: torch.d
             return score()
 
     unit = torch.finfo(dtype).eps
-    losses = [scaled_by(factor) for factor in (1 - unit, 1, 1 + unit)]
-    return (distance(losses[0], losses[1]) + distance(losses[1], losses[2])) / 2
+    return (distance(scaled_by(1 - unit), losses) + distance(scaled_by(1 + unit), losses)) / 2
 
 
 class Widening(TorchDispatchMode):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,31 @@ from ftrun.settings import Settings
 
 # A stream is shuffled within windows, so that reading further never changes the steps already taken.
 STREAM_WINDOW = 1024
+
+
+class Order(Protocol):
+    """Which example comes at each place of an epoch. It may depend on the data and the seed alone."""
+
+    def of_epoch(self, epoch: int) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class ShuffledOrder:
+    """Each example of one source once, shuffled anew for each epoch."""
+
+    examples: int
+    seed: int | None  # None keeps the data's own order
+    window: int  # examples are shuffled within runs of this many
+
+    @lru_cache(maxsize=1)  # noqa: B019 (a run has one order)
+    def of_epoch(self, epoch: int) -> np.ndarray:
+        order = np.arange(self.examples)
+        if self.seed is not None:
+            # RandomState, unlike Generator, promises the same stream in every NumPy release; checkpoints need that.
+            chance = np.random.RandomState([self.seed, epoch])
+            for start in range(0, self.examples, self.window):
+                chance.shuffle(order[start : start + self.window])
+        return order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +50,7 @@ class Schedule:
     warmup_steps: int
     peak_learning_rate: float
     decay: str
-    order_seed: int | None  # None keeps the data's own order
-    window: int | None = None
+    order: Order
 
     @property
     def steps_per_epoch(self) -> int:
@@ -33,8 +58,7 @@ class Schedule:
 
     def examples_of(self, step: int) -> np.ndarray:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
-        order = epoch_order(self.examples, self.order_seed, epoch, self.window)
-        return order[position * self.global_batch_size : (position + 1) * self.global_batch_size]
+        return self.order.of_epoch(epoch)[position * self.global_batch_size : (position + 1) * self.global_batch_size]
 
     def learning_rate(self, step: int) -> float:
         """The same course as transformers' schedulers, whose warm-up starts at zero."""
@@ -49,6 +73,7 @@ class Schedule:
 def make_schedule(settings: Settings, examples: int, global_batch_size: int) -> Schedule:
     # Rounded first: in floating point 1.1 x 10 is just over 11.
     total = settings.max_steps or math.ceil(round(settings.epochs * math.ceil(examples / global_batch_size), 9))
+    seed = settings.order_seed if settings.shuffle else None
     return Schedule(
         examples=examples,
         global_batch_size=global_batch_size,
@@ -56,24 +81,12 @@ def make_schedule(settings: Settings, examples: int, global_batch_size: int) -> 
         warmup_steps=math.ceil(round(total * settings.warmup_ratio, 9)),
         peak_learning_rate=settings.peak_learning_rate,
         decay=settings.scheduler,
-        order_seed=settings.order_seed if settings.shuffle else None,
-        window=STREAM_WINDOW if settings.streaming else None,
+        order=ShuffledOrder(examples, seed, STREAM_WINDOW if settings.streaming else examples),
     )
 
 
 def examples_to_stream(steps: int, global_batch_size: int) -> int:
     return math.ceil(steps * global_batch_size / STREAM_WINDOW) * STREAM_WINDOW
-
-
-@lru_cache(maxsize=1)
-def epoch_order(examples: int, seed: int | None, epoch: int, window: int | None) -> np.ndarray:
-    order = np.arange(examples)
-    if seed is not None:
-        # RandomState, unlike Generator, promises the same stream in every NumPy release; checkpoints need that.
-        chance = np.random.RandomState([seed, epoch])
-        for start in range(0, examples, window or examples):
-            chance.shuffle(order[start : start + (window or examples)])
-    return order
 
 
 def deal(

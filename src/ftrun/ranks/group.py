@@ -39,6 +39,10 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
+    def first_given(self, value: Value | None) -> Value | None:
+        """That of the lowest rank that has one, on every rank."""
+        return next(filter(None, self.gather(value)), None)
+
     def from_first(self, value: Value) -> Value:
         values = [value]
         if self.size > 1:

@@ -1,14 +1,12 @@
-"""The Trainer's TensorBoard and W&B callbacks, told to record only ftrun's settings and to keep a run in one piece."""
+"""TensorBoard and W&B, told to record only ftrun's settings and figures, and to keep a run in one piece."""
 
 import json
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ftrun import console
 from ftrun.errors import UserError
@@ -17,6 +15,8 @@ from ftrun.report.wandb_log import last_row
 from ftrun.settings import Settings
 
 STEP = "train/global_step"
+# Takes a step, and figures by names such as train/loss.
+Tracker = Callable[[int, dict[str, float]], None]
 
 # As variables, because W&B acts on several before it looks at the arguments of `init`.
 WANDB_SWITCHES = {
@@ -44,77 +44,67 @@ WANDB_DEFAULTS = {
 
 
 @contextmanager
-def tracking(settings: Settings, run_id: str, group: Group) -> Iterator[list[Any]]:
-    """The callbacks to add to the Trainer. Only rank zero has any."""
+def tracking(settings: Settings, run_id: str, group: Group) -> Iterator[list[Tracker]]:
+    """Only rank zero has any."""
     openers = {"tensorboard": open_tensorboard, "wandb": open_wandb}
     with ExitStack() as stack:
         names = dict.fromkeys(settings.trackers if group.is_first else ())
         yield [stack.enter_context(openers[name](settings, run_id)) for name in names]
 
 
-class TensorBoard(TensorBoardCallback):
-    tb_writer: Any
-
-    def __init__(self, folder: Path, suffix: str, config: dict[str, Any]) -> None:
-        super().__init__()
-        self.folder, self.suffix, self.config = folder, suffix, config
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        """The writer opens with the first value, whose step is where this start takes over."""
-
-    def on_log(self, args: Any, state: Any, control: Any, **options: Any) -> None:
-        if self.tb_writer is None:
-            step = state.global_step
-            self.tb_writer = self._SummaryWriter(str(self.folder), purge_step=step, filename_suffix=self.suffix)
-            # Indented, as TensorBoard reads text as Markdown.
-            self.tb_writer.add_text("settings", textwrap.indent(json.dumps(self.config, indent=2), "    "), step)
-        super().on_log(args, state, control, **options)
-
-
 @contextmanager
-def open_tensorboard(settings: Settings, run_id: str) -> Iterator[TensorBoard]:
+def open_tensorboard(settings: Settings, run_id: str) -> Iterator[Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
     folder, suffix = settings.local_output / "run" / "tensorboard", f".ftrun-{run_id}"
     # A run that replaces another replaces its curves too, or TensorBoard would draw the two as one.
     for events in folder.glob("events.out.tfevents.*.ftrun-*"):
         if events.suffix != suffix:
             events.unlink()
-    callback = TensorBoard(folder, suffix, settings.model_dump(mode="json"))
+    writer = None
+
+    def track(step: int, figures: dict[str, float]) -> None:
+        nonlocal writer
+        if writer is None:  # only now is it known at which step this start takes over
+            writer = SummaryWriter(str(folder), purge_step=step, filename_suffix=suffix)
+            # Indented, as TensorBoard reads text as Markdown.
+            text = textwrap.indent(json.dumps(settings.model_dump(mode="json"), indent=2), "    ")
+            writer.add_text("settings", text, step)
+        for name, value in figures.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()
+
     try:
-        yield callback
+        yield track
     finally:
-        if callback.tb_writer:
-            callback.tb_writer.close()
+        if writer:
+            writer.close()
 
 
-class Wandb(WandbCallback):
+class Wandb:
     """W&B cannot take a step back, so the steps that a resumed run repeats are not sent again."""
 
     def __init__(self, run: Any, folder: Path) -> None:
-        super().__init__()
         if run.offline:
             rows = [last_row(path) for path in folder.glob(f"offline-run-*/run-{run.id}.wandb")]
         else:
             rows = [{STEP: run.summary.get(STEP) or 0}]
         # A step's evaluation follows its loss, and a kill may have come between them.
         self.reached = max([(0, False), *((row.get(STEP, 0), "eval/loss" in row) for row in rows)])
-        self.told = False
+        self.run, self.told = run, False
         run.define_metric(STEP)
         run.define_metric("*", step_metric=STEP)
 
-    def setup(self, *_: Any, **__: Any) -> None:
-        """The run is open already, with the settings as its whole config."""
-        self._initialized = True
-
-    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, float], **options: Any) -> None:
-        if (state.global_step, "eval_loss" in logs) > self.reached:
-            super().on_log(args, state, control, logs=logs, **options)
+    def __call__(self, step: int, figures: dict[str, float]) -> None:
+        if (step, "eval/loss" in figures) > self.reached:
+            self.run.log(figures | {STEP: step})
         elif not self.told:
             self.told = True
             console.say(f"W&B has the steps up to {self.reached[0]} from an earlier start, and keeps those values.")
 
 
 @contextmanager
-def open_wandb(settings: Settings, run_id: str) -> Iterator[Wandb]:
+def open_wandb(settings: Settings, run_id: str) -> Iterator[Tracker]:
     folder = settings.local_output.absolute() / "run" / "wandb"
     folder.mkdir(parents=True, exist_ok=True)
     fixed = WANDB_SWITCHES | {"WANDB_RUN_ID": run_id, "WANDB_DIR": str(folder.parent)}

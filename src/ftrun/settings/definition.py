@@ -109,7 +109,7 @@ class TrainingSettings(SettingsSection):
     optimizer: Annotated[Literal["adamw", "sgd"], t.Word] = setting("adamw", "AdamW, or SGD with momentum 0.9.")
     max_grad_norm: t.Number = setting(1.0, "Clip the gradient to this norm; 0 is no clipping.")
     seed: t.Seed = setting(42, "Seeds the adapter, the examples' order and dropout.")
-    trainer: t.JsonObject = setting({}, "Further arguments for TRL's SFTConfig (JSON in a flag or variable).")
+    trainer: t.JsonObject = setting({}, "Further options, named as in TRL's SFTConfig (JSON in a flag or variable).")
 
     @field_validator("optimizer", mode="before")
     @classmethod

@@ -1,14 +1,14 @@
-"""Checks the `trainer:` block, whose keys are those of TRL's SFTConfig."""
+"""The `trainer:` block. Its keys are those of TRL's SFTConfig, and mean what they do there."""
 
 import dataclasses
 from fnmatch import fnmatch
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
-from trl import SFTConfig
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ftrun import console
 from ftrun.errors import UserError
+from ftrun.settings.definition import Settings
 from ftrun.settings.sources import nearest
 
 # Keys that ftrun decides, by what to use instead.
@@ -36,26 +36,69 @@ OWNED = {
 }
 
 
-WITHOUT_EFFECT = ("dataloader_*", "remove_unused_columns", "length_column_name")
+ABOUT_BATCHES = ("dataloader_*", "remove_unused_columns", "length_column_name")
+
+LogLevel = Literal["passive", "detail", "debug", "info", "warning", "error", "critical"]
 
 
-def check_trainer_block(block: dict[str, Any]) -> dict[str, Any]:
-    """The block with its values typed. YAML reads 1e-8 as text, and SFTConfig checks no types."""
-    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(SFTConfig) if field.init}
-    checked = {}
-    for key, value in block.items():
-        if key not in fields:
-            raise UserError(f"trainer: {key} is not an argument of SFTConfig.{nearest(key, fields)}")
+class TrainerOptions(BaseModel):
+    """The keys that have an effect."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = Field(1e-8, ge=0)
+    neftune_noise_alpha: float | None = None
+    tf32: bool | None = None
+    torch_compile: bool = False
+    torch_compile_backend: str | None = None
+    torch_compile_mode: str | None = None
+    activation_offloading: bool = False
+    ddp_bucket_cap_mb: int | None = None
+    ddp_find_unused_parameters: bool | None = None
+    ddp_broadcast_buffers: bool | None = False
+    full_determinism: bool = False
+    debug: str | list[str] = ""
+    logging_steps: float = Field(1, allow_inf_nan=False)
+    log_level: LogLevel = "passive"
+    log_level_replica: LogLevel = "warning"
+    log_on_each_node: bool = True
+
+
+def trainer_options(settings: Settings) -> TrainerOptions:
+    try:
+        return TrainerOptions.model_validate(settings.trainer)
+    except ValidationError as problems:
+        raise not_valid(str(problems.errors()[0]["loc"][0]), problems) from None
+
+
+def check_trainer_block(settings: Settings) -> None:
+    if not settings.trainer:
+        return
+    from trl import SFTConfig
+
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
+    for key, value in settings.trainer.items():
+        if key not in types:
+            raise UserError(f"trainer: {key} is not an argument of SFTConfig.{nearest(key, types)}")
         for instead, patterns in OWNED.items():
             if any(fnmatch(key, pattern) for pattern in patterns.split()):
                 raise UserError(f"trainer: {key} is set by ftrun. In its place use {instead}.")
-        if any(fnmatch(key, pattern) for pattern in WITHOUT_EFFECT):
-            console.warn(f"trainer: {key} has no effect, as ftrun makes the batches itself.")
+        if key not in TrainerOptions.model_fields:
+            about_batches = any(fnmatch(key, pattern) for pattern in ABOUT_BATCHES)
+            reason = "makes the batches itself" if about_batches else "has its own training loop"
+            console.warn(f"trainer: {key} has no effect, as ftrun {reason}.")
         try:
-            checked[key] = TypeAdapter(fields[key].type).validate_python(value)
+            TypeAdapter(types[key]).validate_python(value)
         except ValidationError as problems:
-            raise UserError(f"trainer: {key}: {value!r} is not valid. {problems.errors()[0]['msg']}.") from None
+            raise not_valid(key, problems) from None
+    options = trainer_options(settings)
     for key in ("adam_beta1", "adam_beta2"):
-        if not 0 <= checked.get(key, 0) < 1:
+        if not 0 <= getattr(options, key) < 1:
             raise UserError(f"trainer: {key} must be at least 0 and less than 1.")
-    return checked
+
+
+def not_valid(key: str, problems: ValidationError) -> UserError:
+    problem = problems.errors()[0]
+    return UserError(f"trainer: {key}: {problem['input']!r} is not valid. {problem['msg']}.")

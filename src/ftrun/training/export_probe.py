@@ -1,6 +1,6 @@
 """Scores a few examples with the trained model, while it is still on its ranks, for the export to reproduce."""
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,20 +8,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ftrun import console
 from ftrun.checkpoints.shards import WEIGHTS
+from ftrun.data import Examples
 from ftrun.data.schemas import IGNORED
 from ftrun.export import Probe
 from ftrun.forward.batches import Tokens
-from ftrun.forward.scorer import MODEL_ERRORS, Paths, must_end_run
+from ftrun.forward.scorer import MODEL_ERRORS, must_end_run
 from ftrun.model.rounding import rounding_noise, stock_losses
 from ftrun.training.passes import Passes
-
-if TYPE_CHECKING:
-    from ftrun.data import Examples
 
 TARGETS, PROMPT_TOKENS = 64, 128
 
 
-def probe_examples(train: "Examples") -> list[Tokens]:
+def short_examples(train: Examples) -> list[Tokens]:
     """Two short examples. A long prompt keeps only its first token and its end."""
     examples = []
     for index in train.lengths[:256].argsort(kind="stable")[:2].tolist():
@@ -32,18 +30,21 @@ def probe_examples(train: "Examples") -> list[Tokens]:
     return examples
 
 
-def measure_probe(train: "Examples", passes: Passes, stored_dtype: torch.dtype) -> Probe:
+def measure_probe(train: Examples, passes: Passes, stored_dtype: torch.dtype) -> Probe:
     """Every rank must call this. It leaves the trained weights rounded to `stored_dtype`."""
-    engine, scorer, examples = passes.engine, passes.scorer, probe_examples(train)
+    engine, scorer, examples = passes.engine, passes.scorer, short_examples(train)
     input_ids, labels = (
         pad_sequence([torch.tensor(row, dtype=torch.int64) for row in rows], batch_first=True, padding_value=padding)
         for rows, padding in zip(zip(*examples, strict=True), (0, IGNORED), strict=True)
     )
-    noise = rounding_noise(scorer.model, lambda: passes.token_losses(examples), scorer.dtype)
+    noise = 0.0
+    if scorer.dtype != torch.float32:
+        as_trained = partial(passes.token_losses, examples)
+        noise = rounding_noise(scorer.model, as_trained, as_trained(), scorer.dtype)
 
     def score(arithmetic: torch.dtype) -> torch.Tensor:
         engine.wrapped.eval()
-        with scorer.using(Paths()), scorer.computing_in(arithmetic):
+        with scorer.using(()), scorer.computing_in(arithmetic):
             losses = stock_losses(engine.wrapped, input_ids.to(engine.group.device), labels)
         engine.release()
         return losses

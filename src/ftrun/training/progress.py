@@ -27,6 +27,9 @@ class Progress:
         trained = [line for line in self.evaluations if line["step"]]
         return min(trained, key=lambda line: line["loss"])["step"] if trained else None
 
+    def is_finished(self, total_steps: int, patience: int | None) -> bool:
+        return self.step >= total_steps or self.stalled(patience)
+
     def stalled(self, patience: int | None) -> bool:
         """Whether the last `patience` evaluations all failed to beat the best."""
         best = self.best_step

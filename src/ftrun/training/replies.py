@@ -1,23 +1,18 @@
 """Greedy replies to a few held-out prompts, for the report."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from ftrun.data import Prepared
 from ftrun.data.schemas import IGNORED
-from ftrun.forward.scorer import Paths
 from ftrun.training.passes import Passes
-
-if TYPE_CHECKING:
-    from ftrun.data import Prepared
 
 REPLY_TOKENS = 64
 
 
 @torch.no_grad()
-def sample_replies(passes: Passes, data: "Prepared", count: int) -> list[dict[str, str]]:
+def sample_replies(passes: Passes, data: Prepared, count: int) -> list[dict[str, str]]:
     """Every rank does the same, so none waits. A sharded model would be gathered for each token, and is spared."""
     engine, tokenizer = passes.engine, data.tokenizer
     if engine.sharded or not data.eval:
@@ -33,7 +28,7 @@ def sample_replies(passes: Passes, data: "Prepared", count: int) -> list[dict[st
         prompt = torch.tensor(input_ids[None, :split], device=engine.group.device)
         length = min(REPLY_TOKENS, max(len(input_ids), data.stats["max_seq_len"]) - split)
         config = GenerationConfig(max_new_tokens=length, do_sample=False, eos_token_id=stops or None, use_cache=True)
-        with passes.scorer.using(Paths()):
+        with passes.scorer.using(()):
             output = passes.scorer.model.generate(prompt, config, attention_mask=torch.ones_like(prompt))
         texts = (input_ids[:split], input_ids[split:][labels[split:] != IGNORED], output[0, split:])
         decoded = [tokenizer.decode(tokens.tolist(), skip_special_tokens=True) for tokens in texts]

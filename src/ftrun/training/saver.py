@@ -8,24 +8,22 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ftrun import console
 from ftrun.checkpoints import store
 from ftrun.checkpoints.resume import Start, absolute, all_damaged
 from ftrun.checkpoints.shards import WEIGHTS, ShardReader, write_shards
 from ftrun.checkpoints.store import PROGRESS, Checkpoint, Damaged
+from ftrun.engines.engine import Engine
 from ftrun.errors import UserError
+from ftrun.ranks.group import Group
 from ftrun.settings import Settings, is_s3
 from ftrun.storage import locations
 from ftrun.storage.files import write_atomically
 
-if TYPE_CHECKING:
-    from ftrun.engines.replicated import Engine
-    from ftrun.ranks.group import Group
 
-
-def require_shared_location(settings: Settings, group: "Group") -> None:
+def require_shared_location(settings: Settings, group: Group) -> None:
     """Rank zero writes a file among the checkpoints, and every rank must see it."""
     root = settings.checkpoint_location
     trial, token = f"{root}/.write-test", group.from_first(uuid.uuid4().hex.encode())
@@ -47,7 +45,7 @@ def require_shared_location(settings: Settings, group: "Group") -> None:
 
 class Saver:
     def __init__(
-        self, settings: Settings, start: Start, engine: "Engine", group: "Group", description: dict[str, Any]
+        self, settings: Settings, start: Start, engine: Engine, group: Group, description: dict[str, Any]
     ) -> None:
         """`description` is the part of each record that does not change from step to step."""
         self.settings, self.engine, self.group, self.description = settings, engine, group, description
@@ -59,6 +57,7 @@ class Saver:
         self.upload: Future[None] | None = None
         self.uncommitted: tuple[str, dict[str, Any]] | None = None
         self.damaged: set[str] = set()
+        self.saved_step, self.saved_at = 0, time.monotonic()
         self.seconds = 0.0  # the longest that a save has taken, with its upload
 
     def restore(self) -> tuple[Checkpoint, dict[str, Any]] | None:
@@ -72,7 +71,8 @@ class Saver:
                 problems.append(f"{checkpoint.location}: {problem}")
                 self.damaged.add(checkpoint.location)
             else:
-                self.engine.restore_scalars(checkpoint.record)
+                self.engine.restore_scalars(checkpoint.record["optimizer_steps"], checkpoint.record["loss_scale"])
+                self.saved_step = checkpoint.step
                 return checkpoint, progress
         if problems and (not self.settings.overwrite or self.settings.resume_from):
             raise all_damaged(problems)
@@ -90,7 +90,7 @@ class Saver:
             progress = json.loads(checkpoint.checked_file(PROGRESS, self.scratch).read_bytes())
         except Damaged as damage:
             problem = str(damage)
-        if problem := next(filter(None, self.group.gather(problem)), None):
+        if problem := self.group.first_given(problem):
             raise Damaged(problem)
         reader.fill(shards)
         self.engine.loaded()
@@ -118,7 +118,7 @@ class Saver:
                 store.begin(folder)
             self.group.barrier()
             files = self.write_own_files(local, progress)
-        record = self.description | self.engine.scalars()
+        record = self.description | dict(zip(("optimizer_steps", "loss_scale"), self.engine.scalars(), strict=True))
         record |= {
             "step": step,
             "best_step": best_step,
@@ -132,11 +132,13 @@ class Saver:
         else:
             self.wait()
             self.seconds = max(self.seconds, time.monotonic() - began)
+        self.saved_step, self.saved_at = step, time.monotonic()
 
     def write_own_files(self, local: Path, progress: dict[str, Any]) -> dict[str, Any]:
         local.mkdir(parents=True, exist_ok=True)
-        engine, path = self.engine, local / f"rank-{self.group.rank:05d}.safetensors"
-        shares = {key: shard.share(engine.copy, engine.copies) for key, shard in engine.shards().items()}
+        # Ranks that hold the same ranges split the writing.
+        mesh, path = self.engine.mesh, local / f"rank-{self.group.rank:05d}.safetensors"
+        shares = {key: shard.share(mesh.replica_rank, mesh.replicas) for key, shard in self.engine.shards().items()}
         try:
             files = {path.name: write_shards(path, shares)}
         except OSError:

@@ -17,7 +17,7 @@ from pathlib import Path
 # place: the module, the class, the method, and the step that a call belongs to
 PLACES = {
     "planning": ("ftrun.job.job", None, "assemble", lambda *_: None),
-    "step": ("ftrun.training.loop", "TrainingLoop", "take", lambda loop, *_: loop.progress.step + 1),
+    "step": ("ftrun.training.loop", "TrainingLoop", "train_step", lambda _, step, *__: step),
     "save": ("ftrun.training.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
     "upload": ("ftrun.training.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
     "trial": ("ftrun.training.passes", "Passes", "try_heaviest", lambda *_: None),

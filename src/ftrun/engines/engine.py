@@ -1,11 +1,11 @@
-"""What differs between one process, DDP, FSDP2 and ZeRO-3. The rest of training sees only `Engine`.
+"""What the loop sees of one process, DDP, FSDP2 and ZeRO-3. The base class is one process.
 
 On every engine a rank holds a contiguous range of each flattened parameter, which is what lets a
 checkpoint move between them.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,53 +13,74 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ftrun.checkpoints.shards import WEIGHTS, Shard
+from ftrun.engines.optimizers import MOMENTS, make_optimizer
+from ftrun.errors import FtrunError
 from ftrun.model.adapters import trainable_parameters
 from ftrun.planning.plan import Plan
-from ftrun.ranks.group import Group
+from ftrun.ranks.mesh import Mesh
 from ftrun.settings import Settings
-
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 class Engine:
-    """One process or DDP: every rank holds everything."""
-
     trainable_dtype = torch.float32
     sharded = False
+    wrapped: Any  # the model as it must be called
+    optimizer: torch.optim.Optimizer
 
-    def __init__(self, model: Any, settings: Settings, plan: Plan, group: Group) -> None:
-        self.model, self.settings, self.plan, self.group = model, settings, plan, group
+    def __init__(self, model: Any, settings: Settings, plan: Plan, mesh: Mesh) -> None:
+        self.model, self.settings, self.plan, self.mesh, self.group = model, settings, plan, mesh, mesh.world
         self.shapes = {name: tuple(p.shape) for name, p in trainable_parameters(model).items()}
         self.moments = MOMENTS[settings.optimizer]
-        # How many ranks hold the same ranges, and which of them this is. They split the writing.
-        self.copies, self.copy = group.size, group.rank
+        self.scaler = torch.amp.GradScaler(plan.device, enabled=plan.precision == "fp16")
 
     def shard(self, block: nn.Module) -> None:
         """Called for each decoder layer once it is on the device, and last for the whole model."""
 
-    def attach(self, trainer: Any) -> None:
-        """Take over what the Trainer prepared, and make the optimizer's state now, not in step 1."""
-        self.wrapped, self.accelerator = trainer.model_wrapped, trainer.accelerator
+    def start(self) -> None:
+        """Wrap the placed model. The optimizer's state is made now, so that step 1 needs no memory untried."""
         self.parameters = trainable_parameters(self.model)
-        self.state = self.inner_optimizer(trainer.optimizer.optimizer).state
+        self.wrap(make_optimizer(self.model, self.settings))
+        self.state = self.optimizer.state
         for tensor in self.optimized_tensors():
             self.state[tensor] = {moment: torch.zeros_like(tensor.detach()) for moment in self.moments}
             self.state[tensor]["step"] = torch.zeros((), dtype=torch.float32, device=tensor.device)
+        if (running := self.running()) != self.plan.engine:
+            raise FtrunError(f"{self.plan.profile} needs the {self.plan.engine} engine, but the model is in {running}.")
 
-    def inner_optimizer(self, optimizer: Any) -> Any:
-        return optimizer
+    def wrap(self, optimizer: torch.optim.Optimizer) -> None:
+        self.wrapped, self.optimizer = self.model, optimizer
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[None]:
+        """Around a forward and a backward pass. Gradients need to be reduced only in a step's last."""
+        return nullcontext()
+
+    def backward(self, loss: torch.Tensor, *, step_follows: bool) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, learning_rate: float) -> float:
+        """Clip, update and clear the gradients. Returns their norm: if it is not finite, fp16 skips the update."""
+        self.set_learning_rate(learning_rate)
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm or math.inf)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.drop_gradients()
+        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = learning_rate
 
     def optimized_tensors(self) -> list[Any]:
         return list(self.parameters.values())
 
     def running(self) -> str:
         """The engine that the model really is in, whatever was asked for."""
-        wrapped = getattr(self.wrapped, "_orig_mod", self.wrapped)
         if all(isinstance(p, DTensor) for p in self.model.parameters()):
             return "fsdp"
-        if all(hasattr(p, "ds_tensor") for p in self.model.parameters()) and hasattr(wrapped, "zero_optimization"):
+        if all(hasattr(p, "ds_tensor") for p in self.model.parameters()) and hasattr(self.wrapped, "zero_optimization"):
             return "deepspeed"
-        return "ddp" if isinstance(wrapped, nn.parallel.DistributedDataParallel) else "none"
+        return "ddp" if isinstance(self.wrapped, nn.parallel.DistributedDataParallel) else "none"
 
     def local_params(self) -> int:
         held = [getattr(p, "ds_tensor", local(p)) for p in self.model.parameters()]
@@ -79,21 +100,8 @@ class Engine:
     def gradient_dtypes(self) -> set[torch.dtype]:
         return {p.grad.dtype for p in self.parameters.values() if p.grad is not None}
 
-    @contextmanager
-    def micro_batch(self, *, last: bool) -> Iterator[None]:
-        """Gradients are reduced once a step."""
-        with nullcontext() if last else self.accelerator.no_sync(self.wrapped):
-            yield
-
-    def backward(self, loss: torch.Tensor, *, step_follows: bool) -> None:
-        self.accelerator.backward(loss)
-
     def drop_gradients(self) -> None:
         self.model.zero_grad()
-
-    def skipped_step(self) -> bool:
-        """Whether the engine itself passed over a step with a non-finite gradient."""
-        return False
 
     def release(self) -> None:
         """Drop gathered weights, which a pass with no backward leaves behind and a load would outdate."""
@@ -112,18 +120,18 @@ class Engine:
         """Called after the shards were written to."""
         self.release()
 
-    def scalars(self) -> dict[str, Any]:
-        scaler = self.accelerator.scaler
+    def scalars(self) -> tuple[int, float | None]:
+        """The updates that the optimizer has made, and the loss scale under fp16."""
         steps = max(int(state["step"]) for state in self.state.values())
-        return {"optimizer_steps": steps, "loss_scale": scaler and scaler.get_scale()}
+        return steps, self.scaler.get_scale() if self.scaler.is_enabled() else None
 
-    def restore_scalars(self, scalars: dict[str, Any]) -> None:
+    def restore_scalars(self, optimizer_steps: int, loss_scale: float | None) -> None:
         for state in self.state.values():
-            state["step"].fill_(scalars["optimizer_steps"])
-        if (scaler := self.accelerator.scaler) and scalars["loss_scale"]:
-            scaler.load_state_dict(scaler.state_dict() | {"scale": scalars["loss_scale"]})
+            state["step"].fill_(optimizer_steps)
+        if self.scaler.is_enabled() and loss_scale:
+            self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": loss_scale})
 
-    def gather(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    def gathered(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """The full state dict of the trained weights, a tensor at a time and cast first, to spare memory."""
         gathered = {}
         for name, parameter in self.parameters.items():

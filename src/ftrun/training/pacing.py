@@ -1,0 +1,41 @@
+"""When to save and when to stop. Clocks and signals differ between ranks, so all act on what any one has seen."""
+
+import time
+from dataclasses import dataclass
+
+from ftrun.job.job import Job
+from ftrun.ranks.rank import Rank
+from ftrun.training.saver import Saver
+
+# Until a save has been timed: bytes a second that a node is taken to write, and seconds to exit afterwards.
+ASSUMED_WRITE_RATE, EXIT_SECONDS = 100e6, 3.0
+
+
+@dataclass
+class Pacing:
+    job: Job
+    rank: Rank
+    saver: Saver
+    stop_reason: str | None = None
+    slowest_step: float = 0.0  # in seconds, with its evaluation
+
+    def agree(self, *, step_seconds: float | None) -> bool:
+        """True if a stop or the clock calls for a save. The time budget counts only with `step_seconds`."""
+        reason, saver = self.rank.stop_reason(), self.saver
+        if step_seconds is not None:
+            self.slowest_step = max(self.slowest_step, step_seconds)
+            if not reason and self.out_of_time():
+                reason = "the time budget"
+        overdue = time.monotonic() - saver.saved_at >= self.job.settings.save_interval
+        stop, save, uploading = saver.group.sum(bool(reason), overdue, saver.uploading)
+        if stop:
+            self.stop_reason = saver.group.first_given(reason)
+        if not uploading:
+            saver.wait()
+        return bool(stop or save)
+
+    def out_of_time(self) -> bool:
+        plan, budget = self.job.plan, self.job.settings.time_budget
+        save_seconds = self.saver.seconds or plan.checkpoint_bytes / plan.nodes / ASSUMED_WRITE_RATE
+        needed = 1.5 * (self.slowest_step + save_seconds) + EXIT_SECONDS
+        return bool(budget and time.time() + needed > self.rank.started + budget)

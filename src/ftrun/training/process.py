@@ -1,0 +1,40 @@
+"""Settings of a rank's whole process: TF32, the allocator, determinism and the libraries' logging."""
+
+import ctypes
+import os
+import sys
+
+import torch
+import transformers
+
+from ftrun.errors import UserError
+from ftrun.ranks.rank import Rank
+from ftrun.settings import Settings
+from ftrun.settings.trainer_block import trainer_options
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_process(settings: Settings, rank: Rank, device: torch.device) -> None:
+    """Call it after loading, whose temporaries should go back to the system."""
+    options = trainer_options(settings)
+    if device.type == "cuda":
+        if options.tf32 and torch.cuda.get_device_capability(device) < (8, 0):
+            raise UserError("trainer: tf32 needs an Ampere or newer GPU. Remove it.")
+        # This switch sets both of torch's interfaces. After the newer one alone, code that reads the older one fails.
+        torch.backends.cuda.matmul.allow_tf32 = settings.precision != "fp32" if options.tf32 is None else options.tf32
+        if options.tf32 is not None:
+            torch.backends.cudnn.allow_tf32 = options.tf32
+        if os.environ.get("ACCELERATE_CPU_AFFINITY") == "1":
+            from accelerate.utils import set_numa_affinity
+
+            set_numa_affinity(rank.local_index)
+    elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Or glibc hands each activation back to the kernel, and faults it in again a moment later.
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**30)
+    if options.full_determinism:
+        transformers.enable_full_determinism(settings.seed)
+    logs = (rank.local_index if options.log_on_each_node else rank.index) == 0
+    if (level := options.log_level if logs else options.log_level_replica) != "passive":
+        transformers.logging.set_verbosity(transformers.logging.log_levels[level])

@@ -1,0 +1,105 @@
+"""Tells of a run as it goes: in run.json and the lines beside it, in trackers, and on the console."""
+
+import os
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ftrun import console, records
+from ftrun.checkpoints import store
+from ftrun.job.job import Job
+from ftrun.ranks.group import Group
+from ftrun.ranks.rank import Rank
+from ftrun.report import closing
+from ftrun.report.trackers import Tracker
+from ftrun.settings.trainer_block import trainer_options
+from ftrun.training.progress import Progress
+
+
+@dataclass
+class Recorder:
+    """Every rank keeps the progress; only rank zero writes."""
+
+    job: Job
+    group: Group
+    facts: dict[str, Any]
+    progress: Progress
+    trackers: list[Tracker]
+
+    def __post_init__(self) -> None:
+        self.output = self.job.settings.local_output
+        self.track_every = max(1, int(trainer_options(self.job.settings).logging_steps))
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.facts["seconds"][name] = round(time.monotonic() - began, 3)
+
+    def open(self, rank: Rank) -> None:
+        """From here on the output and the checkpoints are this start's."""
+        job, progress = self.job, self.progress
+        this_start = {"time": records.now(), "step": progress.step, "profile": job.plan.profile}
+        this_start |= {"world_size": job.plan.world_size, "reason": rank.instructions.get("restart_reason")}
+        this_start["slurm_job"] = os.environ.get("SLURM_JOB_ID")
+        # run.json also knows of starts that ended before their first checkpoint.
+        earlier = (records.read_record(self.output) if self.group.is_first else None) or {}
+        known = earlier.get("starts", []) if earlier.get("run_id") == job.start.run_id else []
+        progress.starts = [*max(known, progress.starts, key=len), this_start]
+        if not self.group.is_first:
+            return
+        if job.start.discard:
+            for folder in store.folders_in(job.settings.checkpoint_location):
+                store.remove(folder)
+        self.facts["seconds"]["to_first_step"] = round(time.time() - rank.started, 3)
+        self.update(state="training", step=progress.step, starts=progress.starts)
+        records.replace_lines(self.output, records.METRICS, progress.history)
+        records.replace_lines(self.output, records.EVALUATIONS, progress.evaluations)
+
+    def update(self, **changes: Any) -> None:
+        self.facts |= changes
+        if self.group.is_first:
+            records.write_record(self.output, self.facts)
+
+    def close_as_stopped(self) -> None:
+        peak_bytes = self.group.gather(peak_memory(self.group.device))
+        if self.group.is_first:
+            closing.close_record(self.output, "stopped", step=self.progress.step, peak_bytes=peak_bytes)
+
+    def log_step(self, line: dict[str, Any]) -> str:
+        """Returns what the progress bar shows."""
+        self.progress.history.append(line)
+        self.write(records.METRICS, line)
+        rate = line["tokens"] / max(line["step_seconds"], 1e-4)
+        if line["step"] % self.track_every == 0:
+            figures = {key: line[key] for key in ("loss", "grad_norm", "learning_rate") if line[key] is not None}
+            self.track("train", figures | {"tokens_per_second": rate})
+        memory = console.size(peak_memory(self.group.device))
+        return f"loss {line['loss']:.4f}  lr {line['learning_rate']:.2e}  {rate:,.0f} tokens/s  {memory}"
+
+    def log_evaluation(self, figures: dict[str, float]) -> None:
+        line = {"step": self.progress.step} | figures
+        self.progress.evaluations.append(line)
+        self.write(records.EVALUATIONS, line)
+        self.track("eval", figures)
+        console.say(f"Held-out loss at step {line['step']}: {line['loss']:.4f}, perplexity {line['perplexity']:.2f}")
+
+    def write(self, name: str, line: dict[str, Any]) -> None:
+        if self.group.is_first:
+            records.append_line(self.output, name, line)
+
+    def track(self, section: str, figures: dict[str, float]) -> None:
+        step, named = self.progress.step, {f"{section}/{name}": value for name, value in figures.items()}
+        for tracker in self.trackers:
+            tracker(step, named | {"train/epoch": step / self.job.schedule.steps_per_epoch})
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,115 @@
+"""Sets the model up: open, adapt, recompute, compile, then place, quantise and shard, a layer at a time."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from transformers.debug_utils import DebugUnderflowOverflow
+from transformers.integrations.neftune import activate_neftune
+
+from ftrun import console
+from ftrun.engines.choosing import make_engine
+from ftrun.engines.engine import Engine
+from ftrun.forward.compiling import compile_layers
+from ftrun.forward.scorer import Scorer
+from ftrun.job.job import Job
+from ftrun.model import adapters
+from ftrun.model.layers import language_model, linear_layers
+from ftrun.model.loading import WeightLoader
+from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
+from ftrun.ranks.group import Group
+from ftrun.ranks.rank import Rank
+from ftrun.settings.trainer_block import trainer_options
+from ftrun.training.objectives import OBJECTIVES
+from ftrun.training.passes import Passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenModel:
+    model: Any  # with its adapter, if any
+    base: Any
+    stored_dtype: torch.dtype
+    to_quantize: set[torch.nn.Module]  # emptied as they are, which frees the 16-bit layers
+    description: dict[str, Any]  # what a checkpoint needs to be exported alone
+
+
+def open_and_adapt(job: Job) -> OpenModel:
+    """Reads next to nothing, and needs no process group."""
+    settings, trained_format = job.settings, job.data.format
+    model = base = open_model(settings)
+    stored_dtype, to_quantize = base.dtype, set(linear_layers(base).values() if settings.quantized else ())
+    new_rows = grow_embeddings(base, trained_format.vocab_size)
+    if settings.uses_adapter:
+        if job.start.checkpoints:
+            tokens = job.start.checkpoints[0].record["trained_tokens"]
+        else:
+            unlearned = unlearned_tokens(base, job.data.tokenizer, trained_format)
+            tokens = sorted({*new_rows, *trained_format.added_token_ids, *unlearned})
+        model = adapters.add_adapter(base, settings, tokens)
+        if tokens:
+            names = ", ".join(job.data.tokenizer.convert_ids_to_tokens(tokens))
+            console.say(f"The base has not learned {names}, so those embeddings are trained too.")
+    description = {
+        "adapter_config": adapters.config_as_json(model) if settings.uses_adapter else None,
+        "trained_tokens": tokens if settings.uses_adapter else [],
+        "vocab_rows": new_rows.stop if new_rows else None,
+        "format": asdict(trained_format),
+    }
+    return OpenModel(
+        model=model, base=base, stored_dtype=stored_dtype, to_quantize=to_quantize, description=description
+    )
+
+
+def put_on_devices(job: Job, opened: OpenModel, group: Group) -> tuple[Engine, bool, int]:
+    """Returns the engine, whether layers are compiled, and the most memory that loading took."""
+    settings, plan, options = job.settings, job.plan, trainer_options(job.settings)
+    engine = make_engine(opened.model, settings, plan, group)
+    recompute(opened.base, plan.recompute_layers)
+    compiled = compile_layers(opened.base, options, plan)
+    loader = WeightLoader(
+        settings=settings,
+        device=group.device,
+        dtype=DTYPES[plan.precision],
+        trainable_dtype=engine.trainable_dtype,
+        to_quantize=opened.to_quantize,
+    )
+    wrapped_classes = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
+    layers = decoder_layers(opened.base, wrapped_classes.split(",") if wrapped_classes else None)
+    peak_bytes = loader.place(opened.model, layers, engine.shard)
+    return engine, compiled, peak_bytes
+
+
+def start_passes(job: Job, base: Any, engine: Engine, rank: Rank) -> Passes:
+    settings, plan, data, options = job.settings, job.plan, job.data, trainer_options(job.settings)
+    scorer = Scorer(
+        base,
+        engine.group.device,
+        DTYPES[plan.precision],
+        longest_example=max(int(source.lengths.max()) for source in (data.train, data.eval) if source),
+        budget=plan.micro_batch_tokens,
+        router_loss=bool(settings.router_loss),
+    )
+    passes = Passes(engine, scorer, OBJECTIVES["sft"], rank)
+    if options.activation_offloading:
+        from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+        passes.offloading = get_act_offloading_ctx_manager(engine.model)
+    if options.neftune_noise_alpha is not None:
+        activate_neftune(base, options.neftune_noise_alpha)
+    if "underflow_overflow" in options.debug:
+        DebugUnderflowOverflow(engine.model)
+    engine.start()
+    return passes
+
+
+def recompute(base: Any, count: int) -> None:
+    if not count:
+        return
+    if not base.supports_gradient_checkpointing:
+        console.warn(f"{type(base).__name__} cannot recompute activations, so it may need more memory than planned.")
+        return
+    base.activation_checkpointing_enable({"use_reentrant": False})
+    base.disable_input_require_grads()  # only the reentrant kind needs that, and it costs a gradient
+    for layer in decoder_layers(language_model(base))[count:]:
+        layer.gradient_checkpointing = False  # type: ignore[assignment]
