@@ -46,7 +46,8 @@ def deepspeed_config(settings: Settings, plan: Plan, hidden_size: int, environ: 
     automatic = [key for key, value in zero.items() if value == "auto"]
     config["zero_optimization"] = {key: value for key, value in zero.items() if key not in automatic}
     config["zero_optimization"] |= {key: sizes[key] for key in automatic if key in sizes}
-    return config | policy | stepping | {"zero_force_ds_cpu_optimizer": False, "steps_per_print": math.inf}
+    own_optimizer = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
+    return config | policy | stepping | own_optimizer | {"steps_per_print": math.inf}
 
 
 def launched_profile(environ: Mapping[str, str]) -> str | None:
