@@ -28,7 +28,7 @@ from ftrun.forward import lora
 from ftrun.planning import choice, detect_hardware, make_plan
 from ftrun.settings import Settings
 from ftrun.settings.sources import as_flags
-from ftrun.training.trainer import StepTrainer
+from ftrun.training.loop import TrainingLoop
 
 MIB = 2**20
 LOWEST, HIGHEST = 0.95, 1.15
@@ -155,7 +155,7 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    train, draw_dropped = StepTrainer.train, lora.draw_dropped
+    train, draw_dropped = TrainingLoop.run, lora.draw_dropped
 
     def train_and_report(*arguments: Any, **options: Any) -> None:
         train(*arguments, **options)
@@ -170,7 +170,7 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
     def draw_visibly(like: torch.Tensor, dropout: float) -> torch.Tensor:
         return draw_dropped(like, dropout).clone()  # the profiler does not see NumPy's memory
 
-    StepTrainer.train, lora.draw_dropped = train_and_report, draw_visibly
+    TrainingLoop.run, lora.draw_dropped = train_and_report, draw_visibly
     # The profiler misses what gloo's threads free. If no waking thread preempts them, they let go of tensors first.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     profile.__enter__()

@@ -6,16 +6,15 @@ import statistics
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from race import CASES, execute, launcher_for, parser_for, settings_for, write_sample
+from race import CASES, execute, launcher_for, lines_in, parser_for, record_in, settings_for, write_sample
 
-from ftrun import records, worker
-from ftrun.forward import lora
-from ftrun.forward.scorer import Paths
+from ftrun import worker
+from ftrun.forward import lora, selection
 from ftrun.planning import choice
 from ftrun.settings.sources import as_flags
 from ftrun.training import loop, session
@@ -38,9 +37,8 @@ PROFILED = "profiled"
 
 def run_rank(off: list[str], flags: list[str]) -> None:
     """Trains with the optimisations in `off` undone, and leaves before the checkpoint."""
-    choose_paths, fastest = loop.choose_paths, choice.fastest
-    without = {field.name: False for field in fields(Paths) if field.name in off}
-    loop.choose_paths = lambda *arguments: replace(choose_paths(*arguments), **without)
+    fastest = choice.fastest
+    selection.FAST_PATHS = [path for path in selection.FAST_PATHS if path.name not in off]
     if "drawn_places" in off:
         lora.draw_dropped = lambda like, dropout: torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
     if "allocator" in off:
@@ -53,15 +51,15 @@ def run_rank(off: list[str], flags: list[str]) -> None:
     if "keep_gathered" in off:
         choice.fastest = resharding
     if PROFILED in off:
-        Passes.learn = profiled(Passes.learn)
+        Passes.forward_backward = profiled(Passes.forward_backward)
     loop.Saver.save = lambda saver, *_: (saver.group.barrier(), os._exit(0))
     sys.exit(worker.main(flags))
 
 
-def profiled(learn: Any) -> Any:
-    def learn_and_report(passes: Passes, share: Any, **options: Any) -> Any:
+def profiled(forward_backward: Any) -> Any:
+    def run_and_report(passes: Passes, local_step: Any, **options: Any) -> Any:
         with torch.profiler.profile(record_shapes=True) as profile:
-            losses = learn(passes, share, **options)
+            losses = forward_backward(passes, local_step, **options)
         seconds: Counter[str] = Counter()
         rank = passes.engine.settings.lora_rank
         for event in profile.key_averages(group_by_input_shape=True):
@@ -73,10 +71,10 @@ def profiled(learn: Any) -> Any:
                 kind = "the adapters' matmuls" if narrow else "the base's matmuls"
             seconds[kind] += event.self_device_time_total if losses.is_cuda else event.self_cpu_time_total
         if not options:  # a step, and not the trial before them
-            records.update_record(passes.engine.settings.local_output, profiled=seconds)
+            (passes.engine.settings.local_output / "run/profiled.json").write_text(json.dumps(seconds))
         return losses
 
-    return learn_and_report
+    return run_and_report
 
 
 def measure(case: str, model: str, rows: str, size: int, off: list[str], scratch: str, **given: Any) -> dict[str, Any]:
@@ -86,9 +84,11 @@ def measure(case: str, model: str, rows: str, size: int, off: list[str], scratch
         flags = as_flags(settings_for(case, model, dataset_dir=rows, global_batch_size=size, **given))
         tunables = [] if "allocator" in off else ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
         execute([*tunables, *launcher_for(ranks), __file__, "--rank", json.dumps([off, flags])], Path(folder), ranks)
-        steps = records.read_lines(output, records.METRICS)
+        steps, record = lines_in(Path(output)), record_in(Path(output))
+        if PROFILED in off:
+            record[PROFILED] = json.loads(Path(output, "run/profiled.json").read_text())
         rates = [step["tokens"] / step["step_seconds"] for step in steps]
-        return {"rates": rates, "steps": steps, "record": records.read_record(output)}
+        return {"rates": rates, "steps": steps, "record": record}
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from race import CASES, parser_for, run_ftrun, run_trl, settings_for, write_sample
+from race import CASES, lines_in, parser_for, record_in, run_ftrun, run_trl, settings_for, write_sample
 
-from ftrun import Settings, records
+from ftrun import Settings
 from ftrun.data import prepare
 from ftrun.planning import Plan, detect_hardware, make_plan
 
@@ -18,9 +18,8 @@ EXAMPLES_A_RANK = 2
 
 def time_ftrun(settings: Settings, plan: Plan, folder: Path) -> tuple[float, ...]:
     span = run_ftrun(settings, plan, folder)
-    record, (step,) = records.read_record(folder / "out"), records.read_lines(folder / "out", records.METRICS)
-    assert record
-    seconds, stepped = record["seconds"], (folder / "out/run" / records.METRICS).stat().st_mtime
+    record, (step,) = record_in(folder / "out"), lines_in(folder / "out")
+    seconds, stepped = record["seconds"], (folder / "out/run/metrics.jsonl").stat().st_mtime
     first_checks = seconds["probe"] + seconds["heaviest_micro_batch"]
     last_checks = seconds["export_probe"] + record["export"]["check_seconds"]
     start, end = stepped - step["step_seconds"] - span.began, span.ended - stepped

@@ -90,6 +90,14 @@ def run_ftrun(settings: Settings, plan: Plan, folder: Path) -> Span:
     return execute([sys.executable, "-m", "ftrun", "train", *flags], folder, plan.world_size)
 
 
+def record_in(output: Path) -> dict[str, Any]:
+    return json.loads((output / "run/run.json").read_text())
+
+
+def lines_in(output: Path, name: str = "metrics") -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (output / f"run/{name}.jsonl").read_text().splitlines()]
+
+
 def run_trl(settings: Settings, plan: Plan, folder: Path, **job: Any) -> tuple[Span, dict[str, Any]]:
     job |= {"model": settings.model_dir, "method": settings.method, "rows": settings.dataset_dir[0]}
     job |= {"profile": plan.profile, "precision": plan.precision, "output": str(folder)}

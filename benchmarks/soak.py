@@ -19,7 +19,8 @@ import psutil
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from ftrun import records
+import json
+
 from ftrun.launching.launcher import is_alive
 from support import tiny
 from support.command import FTRUN, flags, ftrun
@@ -41,7 +42,7 @@ def moment_in(phase: str, work: Path, checkpoints: Path, chance: random.Random) 
         return False
 
     def in_state(*states: str) -> bool:
-        return fresh(work, "run/run.json") and (records.read_record(work) or {}).get("state") in states
+        return fresh(work, "run/run.json") and json.loads((work / "run/run.json").read_text())["state"] in states
 
     return {
         "start-up": (lambda: True, chance.uniform(0, 15)),

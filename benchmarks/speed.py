@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from race import CASES, EXAMPLES_A_RANK, parser_for, run_ftrun, run_trl, settings_for, write_sample
+from race import CASES, EXAMPLES_A_RANK, lines_in, parser_for, record_in, run_ftrun, run_trl, settings_for, write_sample
 
-from ftrun import Settings, records
+from ftrun import Settings
 from ftrun.data import Examples, prepare
 from ftrun.forward.batches import collate
 from ftrun.planning import Plan, detect_hardware, make_plan
@@ -43,11 +43,11 @@ TRL = {
 
 def time_ftrun(settings: Settings, plan: Plan, folder: Path) -> dict[str, Any]:
     run_ftrun(settings, plan, folder)
-    record = records.read_record(output := folder / "out")
-    before, after = records.read_lines(output, records.EVALUATIONS)
-    assert record and record["plan"]["engine"] == record["engine"] == plan.engine
+    record = record_in(output := folder / "out")
+    before, after = lines_in(output, "evaluations")
+    assert record["plan"]["engine"] == record["engine"] == plan.engine
     return {
-        "steps": [line["step_seconds"] for line in records.read_lines(output, records.METRICS)],
+        "steps": [line["step_seconds"] for line in lines_in(output)],
         "peak": max(record["peak_bytes"]),
         "held_out": after["loss"],
         "held_out_before": before["loss"],
