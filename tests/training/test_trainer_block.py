@@ -1,0 +1,105 @@
+"""Each key of the `trainer:` block that is said to have an effect reaches the library that it is for."""
+
+import json
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+import transformers
+
+from ftrun import Settings, UserError
+from ftrun.engines import ddp
+from ftrun.planning.launcher_profile import DEEPSPEED_FILE, deepspeed_config
+from ftrun.ranks.group import Group
+from ftrun.ranks.mesh import Mesh
+from ftrun.training.process import tune_process
+from support.runs import assert_engine, metrics_of, workers
+
+CUDA = torch.device("cuda")
+FIRST = SimpleNamespace(index=0, local_index=0)
+
+
+@pytest.fixture
+def process(monkeypatch):
+    """Undoes what `tune_process` sets, and stands in for the one question that it asks a GPU."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capability := Mock(return_value=(9, 0)))
+    tf32 = {backend: backend.allow_tf32 for backend in (torch.backends.cuda.matmul, torch.backends.cudnn)}
+    verbosity = transformers.logging.get_verbosity()
+    yield capability
+    transformers.logging.set_verbosity(verbosity)
+    for backend, allowed in tf32.items():
+        backend.allow_tf32 = allowed
+
+
+@pytest.mark.parametrize(
+    ("precision", "block", "expected"),
+    [("fp32", {}, False), ("bf16", {}, True), ("fp32", {"tf32": True}, True), ("bf16", {"tf32": False}, False)],
+)
+def test_tf32_is_set_so_that_both_of_torchs_interfaces_answer(process, precision, block, expected):
+    tune_process(Settings(precision=precision, trainer=block), FIRST, CUDA)
+    assert torch.backends.cuda.matmul.allow_tf32 == expected
+    assert (torch.backends.cuda.matmul.fp32_precision == "tf32") == expected
+    assert (torch.get_float32_matmul_precision() == "high") == expected
+
+
+def test_tf32_is_refused_on_a_gpu_without_it(process):
+    process.return_value = (7, 5)
+    with pytest.raises(UserError, match="Ampere"):
+        tune_process(Settings(trainer={"tf32": True}), FIRST, CUDA)
+
+
+@pytest.mark.parametrize(("each_node", "expected"), [(True, "info"), (False, "error")])
+def test_a_nodes_first_rank_logs_at_its_own_level(process, each_node, expected):
+    block = {"log_level": "info", "log_level_replica": "error", "log_on_each_node": each_node}
+    tune_process(Settings(trainer=block), SimpleNamespace(index=8, local_index=0), CUDA)
+    assert transformers.logging.get_verbosity() == transformers.logging.log_levels[expected]
+
+
+def test_ddp_gets_its_options_and_looks_for_unused_parameters_only_where_there_are_some(tiny_llama, monkeypatch):
+    monkeypatch.setattr(ddp, "DistributedDataParallel", wrapper := Mock())
+    monkeypatch.setattr(ddp.DdpEngine, "running", lambda _: "ddp")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
+
+    def options(**block):
+        plan = SimpleNamespace(device="cpu", precision="fp32", engine="ddp")
+        ddp.DdpEngine(model, Settings(trainer=block), plan, Mesh(Group())).start()
+        return [
+            wrapper.call_args.kwargs[key] for key in ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
+        ]
+
+    assert options() == [None, False, False]
+    assert options(ddp_bucket_cap_mb=7, ddp_find_unused_parameters=True, ddp_broadcast_buffers=True) == [7, True, True]
+    model.vision_tower = torch.nn.Linear(2, 2)
+    assert options() == [None, True, False]
+
+
+def test_a_users_deepspeed_file_has_its_auto_values_filled_in_and_may_not_contradict_the_precision(tmp_path):
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": 5}
+    (file := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero, "bf16": {"enabled": True}}))
+
+    def config(precision):
+        plan = SimpleNamespace(precision=precision, world_size=4)
+        return deepspeed_config(Settings(max_grad_norm=0.3), plan, 64, {DEEPSPEED_FILE: str(file)})
+
+    filled = config("bf16")
+    assert filled["zero_optimization"] == zero | {"reduce_bucket_size": 64 * 64}
+    assert (filled["gradient_clipping"], filled["train_batch_size"], filled["fp16"]) == (0.3, 4, {"enabled": False})
+    with pytest.raises(UserError, match="bf16 contradicts fp16"):
+        config("fp16")
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("key", ["tf32", "activation_offloading"])
+def test_a_key_that_needs_a_gpu_is_refused_on_a_cpu(lora, tmp_path, key):
+    result = workers(expect=2, **lora, trainer=json.dumps({key: True}), output_dir=tmp_path)
+    assert f"trainer: {key} needs a GPU" in result.output
+
+
+@pytest.mark.launch
+def test_the_debugging_keys_leave_the_maths_alone(lora, unbroken, tmp_path):
+    block = json.dumps({"full_determinism": True, "debug": "underflow_overflow", "ddp_bucket_cap_mb": 1})
+    workers(2, **lora, profile="ddp", trainer=block, output_dir=tmp_path)
+    assert_engine(tmp_path, "ddp", 2)
+    losses, expected = ([line["loss"] for line in metrics_of(output)] for output in (tmp_path, unbroken))
+    assert losses == pytest.approx(expected, abs=1e-3)
