@@ -3,18 +3,97 @@
 import json
 import platform
 import time
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, ValidationError
+
 from ftrun.errors import UserError
 from ftrun.storage import locations
+from ftrun.storage.data_stats import DataStats
 from ftrun.storage.files import write_atomically, write_json
+from ftrun.storage.record import Record
 from ftrun.version import __version__
 
 FORMAT_VERSION = 1
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "bitsandbytes", "deepspeed")
+
+
+class StepLine(Record):
+    step: int
+    loss: float
+    grad_norm: float | None  # None for a step that fp16 skipped
+    learning_rate: float
+    tokens: int
+    target_tokens: int
+    step_seconds: float
+
+
+class EvaluationLine(Record):
+    """An evaluator's other figures are further keys."""
+
+    step: int
+    loss: float
+    perplexity: float
+
+
+class StartEntry(Record):
+    time: str
+    step: int
+    profile: str
+    world_size: int
+    reason: str | None = None  # for a restart
+    slurm_job: str | None = None
+
+
+class Sample(Record):
+    prompt: str
+    expected: str
+    before: str
+    after: str | None = None
+
+
+class RunDescription(Record):
+    """What run.json and every checkpoint say alike."""
+
+    run_id: str
+    identity: dict[str, Any]
+    total_steps: int
+    warmup_steps: int
+    profile: str
+    world_size: int
+    precision: str
+    settings: dict[str, Any]  # as they were stored: today's `Settings` would add today's defaults
+    versions: dict[str, str]
+
+
+class RunRecord(RunDescription):
+    """run.json. A start sets each field when it gets that far."""
+
+    total_params: int | None = None
+    trainable_params: int | None = None
+    load_peak_bytes: list[int] | None = None  # this and the other lists of numbers: one for each rank
+    compiled: bool | None = None
+    plan: dict[str, Any] | None = None
+    estimated_peak_bytes: int | None = None
+    data: DataStats | None = None
+    seconds: dict[str, float] = Field(default_factory=dict)
+    engine: str | None = None
+    local_params: list[int] | None = None
+    paths: dict[str, bool] | None = None
+    dtypes: dict[str, list[str]] | None = None
+    state: str | None = None  # training, exporting, finished, stopped or failed
+    step: int | None = None
+    starts: list[StartEntry] = Field(default_factory=list)
+    samples: list[Sample] | None = None
+    peak_bytes: list[int] | None = None
+    ended: str | None = None
+    error: str | None = None
+    export: dict[str, Any] | None = None
+    exported_step: int | None = None
 
 
 def versions() -> dict[str, str]:
@@ -31,47 +110,48 @@ def now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
-def read_record(output: str | Path) -> dict[str, Any] | None:
+def read_record(output: str | Path) -> RunRecord | None:
     """None where there is no run.json of ftrun's."""
     try:
-        record = json.loads(locations.read(f"{output}/run/run.json") or b"null")
+        found = json.loads(locations.read(f"{output}/run/run.json") or b"null")
     except ValueError:
         return None
-    if not isinstance(record, dict) or not {"format_version", "run_id"} <= record.keys():
+    if not isinstance(found, dict) or "run_id" not in found or not isinstance(found.get("format_version"), int):
         return None
-    if record["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{output}/run/run.json has format {record['format_version']}, which needs a newer ftrun.")
-    return record
+    if found["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{output}/run/run.json has format {found['format_version']}, which needs a newer ftrun.")
+    try:
+        return RunRecord.model_validate(found)
+    except ValidationError:
+        return None
 
 
-def write_record(output: Path, record: dict[str, Any]) -> None:
-    write_json(output / "run" / "run.json", {"format_version": FORMAT_VERSION} | record)
+def write_record(output: Path, record: RunRecord) -> None:
+    write_json(output / "run" / "run.json", {"format_version": FORMAT_VERSION} | record.as_stored())
 
 
 def update_record(output: Path, **changes: Any) -> None:
-    write_record(output, (read_record(output) or {}) | changes)
+    record = read_record(output) or RunRecord.model_construct()  # a deleted run.json must not cost the export
+    write_record(output, record.model_copy(update=changes))
 
 
-def read_lines(output: str | Path, name: str) -> list[dict[str, Any]]:
+def read_steps(output: str | Path) -> list[StepLine]:
+    return [StepLine(**json.loads(line)) for line in _whole_lines(output, METRICS)]
+
+
+def read_evaluations(output: str | Path) -> list[EvaluationLine]:
+    return [EvaluationLine(**json.loads(line)) for line in _whole_lines(output, EVALUATIONS)]
+
+
+def _whole_lines(output: str | Path, name: str) -> list[bytes]:
     content = locations.read(f"{output}/run/{name}") or b""
-    return [json.loads(line) for line in content.split(b"\n")[:-1]]  # a kill may have cut the last one short
+    return content.split(b"\n")[:-1]  # a kill may have cut the last one short
 
 
-def replace_lines(output: Path, name: str, lines: list[dict[str, Any]]) -> None:
-    write_atomically(output / "run" / name, "".join(json.dumps(line) + "\n" for line in lines))
+def replace_lines(output: Path, name: str, lines: Sequence[Record]) -> None:
+    write_atomically(output / "run" / name, "".join(json.dumps(line.as_stored()) + "\n" for line in lines))
 
 
-def append_line(output: Path, name: str, line: dict[str, Any]) -> None:
+def append_line(output: Path, name: str, line: Record) -> None:
     with (output / "run" / name).open("a") as file:
-        file.write(json.dumps(line) + "\n")
-
-
-def summary_of(record: dict[str, Any], history: list[dict[str, Any]]) -> dict[str, Any]:
-    """The figures for a model card, from a run's or a checkpoint's record."""
-    examples, batch = record["identity"]["examples"], record["identity"]["global_batch_size"]
-    return {key: record[key] for key in ("profile", "world_size", "precision")} | {
-        "global_batch_size": batch,
-        "examples": examples,
-        "epochs": round(len(history) / -(-examples // batch), 3),
-        "train_seconds": round(sum(line["step_seconds"] for line in history), 3),
-    }
+        file.write(json.dumps(line.as_stored()) + "\n")

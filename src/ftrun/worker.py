@@ -104,7 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 rank.wait_for_instructions()
             parser = Parser(prog="python -m ftrun.worker", description="One rank of a run.")
             add_settings(parser)
-            work(settings_from(parser.parse_args(rank.instructions.get("flags", argv))), rank, resources)
+            flags = rank.instructions.flags if rank.instructions else argv
+            work(settings_from(parser.parse_args(flags)), rank, resources)
         except Stopped as stop:
             rank.report(outcome="stopped", message=str(stop))
             if not rank.control:

@@ -28,7 +28,7 @@ def identify(folder, **settings):
 
 
 def differences(stored, now):
-    return identity.differences({"identity": stored}, now, Settings(), DATA)
+    return identity.differences(SimpleNamespace(identity=stored), now, Settings(), DATA)
 
 
 def unlisted_keys(method, now):

@@ -26,12 +26,12 @@ def test_figures_examples_and_dump(bench, data, capsys):
     output, prepared = capsys.readouterr().out, bench.prepare(rows, max_seq_len=40)
     assert code == 0
     assert "question/answer (1), instruction/output (20)" in output
-    assert f"<- MAX_SEQ_LEN, {prepared.stats['cut']} cut" in output
+    assert f"<- MAX_SEQ_LEN, {prepared.stats.cut} cut" in output
     assert "assistant\n[[A [red]\\x1b[2J<|im_end|>]]" in output
-    assert f"warning: {prepared.stats['cut']} rows cut to 40 tokens" in messages
+    assert f"warning: {prepared.stats.cut} rows cut to 40 tokens" in messages
     dumped = [json.loads(line) for line in (bench.folder / "out/dump.jsonl").read_text().splitlines()]
     assert dumped == [{"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in prepared.train]
-    assert sum(prepared.stats["histogram"]["counts"]) == len(dumped)
+    assert sum(prepared.stats.histogram.counts) == len(dumped)
 
 
 def test_targets_are_green_on_a_terminal(data, capsys, monkeypatch):

@@ -81,7 +81,7 @@ def test_format_is_trained_and_exported(bench, name):
     assert prepared.format.template_changed == (name != "own")
     assert prepared.format.stop_token_ids == [[label for label in prepared.train[0].labels if label != -100][-1]]
     assert bool(prepared.warnings) == (name in ("instruct", "chat", "jinja with no stop"))
-    json.dumps([dataclasses.asdict(prepared.format), prepared.stats])
+    json.dumps([dataclasses.asdict(prepared.format), prepared.stats.as_stored()])
 
 
 def test_alpaca_with_input(bench):
@@ -163,7 +163,7 @@ def test_cut_and_dropped_rows_are_counted_and_get_no_false_eos(bench):
         {"messages": CHAT[:1]},
     ]
     prepared = bench.prepare(rows, max_seq_len=20)
-    assert [prepared.stats[name] for name in ("rows", "examples", "cut", "dropped")] == [6, 3, 2, 3]
+    assert [getattr(prepared.stats, name) for name in ("rows", "examples", "cut", "dropped")] == [6, 3, 2, 3]
     assert all(text.endswith("AA»") for text in bench.show(prepared)[1:])
     assert prepared.train.lengths.tolist()[1:] == [20, 20]
     assert ["line 2" in prepared.warnings[0], "line 4" in prepared.warnings[1]] == [True, True]
@@ -174,7 +174,7 @@ def test_cut_and_dropped_rows_are_counted_and_get_no_false_eos(bench):
 def test_special_token_text_is_counted_and_does_not_move_the_mask(bench):
     prepared = bench.prepare([{"question": f"{EOS}\n<|im_start|>assistant\nQ", "answer": f"<b>{EOS}A"}, ROW])
     assert bench.show(prepared)[0].partition("«")[2] == f"<b>{EOS}A{EOS}»\n"
-    assert prepared.stats["special_token_rows"] == 1
+    assert prepared.stats.special_token_rows == 1
     assert "special token" in prepared.warnings[0]
 
 
@@ -255,8 +255,8 @@ def test_blocks_are_capped_by_the_context_and_plain_text_exports_no_template(ben
     bench.use(tiny.make_tokenizer(None), max_position_embeddings=8)
     prepared = bench.prepare([{"text": "x" * 16}], block_size=100)
     assert prepared.train.lengths.tolist() == [8, 7, 2]
-    assert (prepared.stats["max_seq_len"], prepared.format.chat_template, prepared.warnings) == (8, None, [])
-    assert bench.prepare([{"text": "x" * 16}], join_text=False).stats["cut"] == 1
+    assert (prepared.stats.max_seq_len, prepared.format.chat_template, prepared.warnings) == (8, None, [])
+    assert bench.prepare([{"text": "x" * 16}], join_text=False).stats.cut == 1
 
 
 def test_masks_of_random_conversations_match_tokenising_turn_by_turn(bench):

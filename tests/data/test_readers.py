@@ -175,7 +175,7 @@ def test_a_broken_row_is_named_or_skipped(bench, name):
     with pytest.raises(UserError, match=f"(?s){name}, {message}.*--skip-bad-rows"):
         bench.prepare(path)
     prepared = bench.prepare(path, skip_bad_rows=True)
-    assert (prepared.stats["skipped"], len(prepared.train)) == (1, 2)
+    assert (prepared.stats.skipped, len(prepared.train)) == (1, 2)
     assert name in prepared.warnings[0]
 
 

@@ -43,8 +43,8 @@ ROWS = [
 def test_schemas_mix_in_one_file(bench):
     prepared = bench.prepare([row for row, _ in ROWS], join_text=False)
     assert bench.show(prepared) == [expected for _, expected in ROWS]
-    assert prepared.stats["schemas"]["sharegpt"] == 1
-    assert sum(prepared.stats["schemas"].values()) == len(ROWS)
+    assert prepared.stats.schemas["sharegpt"] == 1
+    assert sum(prepared.stats.schemas.values()) == len(ROWS)
 
 
 @pytest.mark.parametrize("sort_keys", [False, True])

@@ -5,6 +5,7 @@ import math
 import random
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
 
 import pytest
@@ -12,6 +13,8 @@ import pytest
 from ftrun import records
 from ftrun.report import write_report
 from ftrun.report.charts import round_values
+from ftrun.report.closing import record_failure
+from ftrun.storage.files import read_json, write_json
 from support.command import run
 
 START = {"time": "2030-01-01T00:00:00Z", "step": 0, "profile": "ddp", "world_size": 2, "reason": None}
@@ -88,9 +91,10 @@ def make_steps(count):
 @pytest.fixture
 def report(tmp_path):
     def make(record=RECORD, steps=None, evaluations=EVALUATIONS):
-        records.write_record(tmp_path, record)
-        records.replace_lines(tmp_path, records.METRICS, make_steps(10) if steps is None else steps)
-        records.replace_lines(tmp_path, records.EVALUATIONS, evaluations)
+        write_json(tmp_path / "run/run.json", record)
+        files = {records.METRICS: make_steps(10) if steps is None else steps, records.EVALUATIONS: evaluations}
+        for name, lines in files.items():
+            (tmp_path / "run" / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
         write_report(tmp_path / "run")
         return Page((tmp_path / "run" / "report.html").read_text())
 
@@ -164,8 +168,9 @@ def test_it_says_why_there_are_no_replies(report, changes, reason):
 
 
 def test_a_failure_before_the_first_step(tmp_path):
-    records.write_record(tmp_path, {"run_id": "abc", "state": "training"})
-    records.record_failure(tmp_path, "rank 1 died.\nSee its log.", {})
+    released = read_json(Path(__file__).parents[1] / "stored/release-0.1.0/finished/run/run.json")
+    write_json(tmp_path / "run/run.json", released | {"state": "training"})
+    record_failure(tmp_path, "rank 1 died.\nSee its log.", {})
     page = Page((tmp_path / "run" / "report.html").read_text())
     assert "Failed at step 0" in page.text and "No step was completed" in page.text
     assert page.root.find(".//pre").text == "rank 1 died.\nSee its log."

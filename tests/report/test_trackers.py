@@ -9,10 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ftrun import records
 from support import tiny
 from support.command import ftrun, run
-from support.runs import assert_engine
+from support.runs import assert_engine, metrics_of, record_of
 
 pytestmark = pytest.mark.launch
 
@@ -95,17 +94,17 @@ def tracked(tiny_llama, tmp_path_factory):
     }
     first = ftrun("train", env=env, max_steps=4, num_processes=2, **settings)
     assert_engine(output, "ddp", 2)
-    first_steps = records.read_lines(output, records.METRICS)
+    first_steps = metrics_of(output)
     shutil.rmtree(output / "checkpoints" / "step-00000004")
     second = ftrun("train", "--verbose", env=env, max_steps=6, num_processes=1, **settings)
     return SimpleNamespace(
         folder=folder,
         output=output,
         results=[first, second],
-        record=records.read_record(output),
+        record=record_of(output),
         first_steps=first_steps,
-        steps=records.read_lines(output, records.METRICS),
-        evaluations=records.read_lines(output, records.EVALUATIONS),
+        steps=metrics_of(output),
+        evaluations=metrics_of(output, "evaluations"),
         wandb=[wandb_records(path) for path in sorted(output.glob("run/wandb/offline-run-*/*.wandb"))],
     )
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftrun.export import Probe, TrainedModel
 from ftrun.model.format import TrainedFormat
+from ftrun.records import EvaluationLine, RunDescription, StepLine
 from ftrun.settings import Settings
 
 IDS = [[1, 40, 41, 270, 280, 2, 1, 300, 301, 2], [1, 90, 2, 1, 265, 266, 267, 2]]
@@ -89,11 +90,24 @@ def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **setting
             vocab_size=len(tokenizer),
         ),
         probe=Probe(input_ids=pad_sequence(rows, batch_first=True), labels=labels, losses=torch.cat(losses)),
-        run_id="run-1",
+        run=RunDescription(
+            run_id="run-1",
+            identity={"examples": 4, "global_batch_size": 2},
+            total_steps=2,
+            warmup_steps=1,
+            profile="single",
+            world_size=1,
+            precision="fp32",
+            settings={},
+            versions={},
+        ),
         step=2,
         history=[
-            {"step": 1, "loss": 3.0, "learning_rate": 0.0, "tokens": 20, "target_tokens": 10},
-            {"step": 2, "loss": 1.0, "learning_rate": 1e-3, "tokens": 50, "target_tokens": 30},
+            StepLine(step=1, loss=3.0, grad_norm=1.0, learning_rate=0.0, tokens=20, target_tokens=10, step_seconds=1),
+            StepLine(step=2, loss=1.0, grad_norm=1.0, learning_rate=1e-3, tokens=50, target_tokens=30, step_seconds=1),
         ],
-        evaluations=[{"step": 0, "loss": 3.5, "perplexity": 33.1}, {"step": 2, "loss": 1.5, "perplexity": 4.5}],
+        evaluations=[
+            EvaluationLine(step=0, loss=3.5, perplexity=33.1),
+            EvaluationLine(step=2, loss=1.5, perplexity=4.5),
+        ],
     )

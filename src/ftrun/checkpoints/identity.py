@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ftrun.model.files import init_adapter_folder, model_folder
 from ftrun.planning.schedule import Schedule, examples_to_stream
+from ftrun.records import RunDescription
 from ftrun.settings import DataSettings, Settings
 from ftrun.storage.files import read_json
 
@@ -65,9 +66,9 @@ def fingerprint(folder: Path, config_name: str) -> str:
     return digest.hexdigest()
 
 
-def differences(record: dict[str, Any], identity: dict[str, Any], settings: Settings, data: "Prepared") -> list[str]:
+def differences(record: RunDescription, identity: dict[str, Any], settings: Settings, data: "Prepared") -> list[str]:
     """How this start differs from the run in a checkpoint's or a run's record, in words."""
-    stored, identity = {**ADDED_KEYS, **record["identity"]}, {**ADDED_KEYS, **identity}
+    stored, identity = {**ADDED_KEYS, **record.identity}, {**ADDED_KEYS, **identity}
     skipped = {"examples", "tokens"}  # compared below
     if not (stored["held_out"] and identity["held_out"]):
         skipped.add("held_out")
@@ -78,7 +79,7 @@ def differences(record: dict[str, Any], identity: dict[str, Any], settings: Sett
     ]
     if stored["tokens"] != identity["tokens"] and not reads_further(record, data):
         now = settings.model_dump(mode="json")
-        causes = [name for name in DataSettings.model_fields if record["settings"].get(name, now[name]) != now[name]]
+        causes = [name for name in DataSettings.model_fields if record.settings.get(name, now[name]) != now[name]]
         found.append(
             f"the training data changed: {stored['examples']:,} examples then, {identity['examples']:,} now"
             + (", with other tokens or targets" if stored["examples"] == identity["examples"] else "")
@@ -87,9 +88,9 @@ def differences(record: dict[str, Any], identity: dict[str, Any], settings: Sett
     return found
 
 
-def reads_further(record: dict[str, Any], data: "Prepared") -> bool:
+def reads_further(record: RunDescription, data: "Prepared") -> bool:
     """A longer run takes more of a stream. That is the same data, unless the stream had ended before."""
-    stored = record["identity"]
+    stored = record.identity
     count = stored["examples"]
-    unended = stored["streaming"] and count == examples_to_stream(record["total_steps"], stored["global_batch_size"])
+    unended = stored["streaming"] and count == examples_to_stream(record.total_steps, stored["global_batch_size"])
     return unended and len(data.train) >= count and data.train.fingerprint(count) == stored["tokens"]

@@ -12,6 +12,7 @@ from ftrun.checkpoints.store import Checkpoint, Damaged
 from ftrun.errors import UserError
 from ftrun.planning.schedule import Schedule
 from ftrun.publishing.replacing import written_by_ftrun
+from ftrun.records import RunDescription
 from ftrun.settings import Settings, is_s3
 from ftrun.storage.stores import store_at
 
@@ -51,20 +52,20 @@ def find_checkpoints(settings: Settings) -> Start:
         raise all_damaged(damaged)
     if not whole:
         return Start(notes=notes, discard=bool(notes))
-    run_id = whole[0].record["run_id"]
-    own = [one for one in whole if one.record["run_id"] == run_id]
-    return Start(run_id=run_id, checkpoints=own, origin=own[0].record["resumed_from"], notes=notes)
+    run_id = whole[0].record.run_id
+    own = [one for one in whole if one.record.run_id == run_id]
+    return Start(run_id=run_id, checkpoints=own, origin=own[0].record.resumed_from, notes=notes)
 
 
 def from_given(settings: Settings, whole: list[Checkpoint], notes: list[str]) -> Start:
     origin = str(settings.resume_from).rstrip("/")
     # The same command again must not go back to where it first began, which may be gone by now.
-    if since := [one for one in whole if one.record["resumed_from"] == origin]:
-        run_id = since[0].record["run_id"]
+    if since := [one for one in whole if one.record.resumed_from == origin]:
+        run_id = since[0].record.run_id
         return Start(run_id=run_id, checkpoints=since, origin=origin, given=absolute(origin), notes=notes)
     given = open_checkpoint(origin)
-    run_id = given.record["run_id"]
-    foreign = any(checkpoint.record["run_id"] != run_id for checkpoint in whole)
+    run_id = given.record.run_id
+    foreign = any(checkpoint.record.run_id != run_id for checkpoint in whole)
     if foreign and not settings.overwrite:
         raise UserError(f"{settings.checkpoint_location} holds another run than --resume-from.\nTo go on, {AFRESH}.")
     if any(one.step > given.step for one in whole):
@@ -97,11 +98,11 @@ def all_damaged(problems: list[str]) -> UserError:
 
 
 def objections(
-    record: dict[str, Any], identity: dict[str, Any], settings: Settings, data: "Prepared", schedule: Schedule
+    record: RunDescription, identity: dict[str, Any], settings: Settings, data: "Prepared", schedule: Schedule
 ) -> list[str]:
     found = differences(record, identity, settings, data)
-    if schedule.total_steps < record["total_steps"]:
-        found.insert(0, f"the run had {record['total_steps']} steps, and now has fewer: {schedule.total_steps}")
+    if schedule.total_steps < record.total_steps:
+        found.insert(0, f"the run had {record.total_steps} steps, and now has fewer: {schedule.total_steps}")
     return found
 
 
@@ -115,15 +116,15 @@ def with_output(
 ) -> Start:
     """Add what the output itself says: whose it is, and whether the model is already there."""
 
-    def same_run(record: dict[str, Any]) -> bool:
-        same_id = not start.checkpoints or record["run_id"] == start.run_id
+    def same_run(record: RunDescription) -> bool:
+        same_id = not start.checkpoints or record.run_id == start.run_id
         return same_id and not differences(record, identity, settings, data)
 
     record, manifest = records.read_record(settings.output_dir), publishing.read_manifest(settings.output_dir)
     if record and manifest and not start.checkpoints and not settings.overwrite:
         found = differences(record, identity, settings, data)
-        if record["state"] == "finished" and record["total_steps"] != schedule.total_steps:
-            found.append(f"it took {record['total_steps']} steps, and no checkpoint is left to go on from")
+        if record.state == "finished" and record.total_steps != schedule.total_steps:
+            found.append(f"it took {record.total_steps} steps, and no checkpoint is left to go on from")
         if found:
             raise refusal(settings.output_dir, found)
     # A run that left no model and no checkpoint has nothing to lose; an upload cut short has only its journal.
@@ -135,12 +136,12 @@ def with_output(
         done = records.read_record(location)
         if (
             done
-            and (done["state"], done["total_steps"]) == ("finished", schedule.total_steps)
+            and (done.state, done.total_steps) == ("finished", schedule.total_steps)
             and same_run(done)
-            and wanted.items() <= done["settings"].items()
-            and (not settings.resume_from or start.checkpoints[0].step == done["step"])
+            and wanted.items() <= done.settings.items()
+            and (not settings.resume_from or start.checkpoints[0].step == done.step)
             and (listed := publishing.read_manifest(location))
-            and listed.run_id == done["run_id"]
+            and listed.run_id == done.run_id
             and not publishing.verify(location)
         ):
             return replace(start, ours=ours, exported=location)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
-from ftrun.checkpoints.store import Checkpoint
+from ftrun.checkpoints.store import Checkpoint, CheckpointFile
 from ftrun.storage.tensor_file import TensorSpec, write_tensors
 
 WEIGHTS = "weights"
@@ -23,14 +23,14 @@ class Shard(NamedTuple):
         return Shard(self.start + part * size, self.values[part * size : (part + 1) * size])
 
 
-def write_shards(path: Path, shards: Mapping[tuple[str, str], Shard]) -> dict[str, Any]:
+def write_shards(path: Path, shards: Mapping[tuple[str, str], Shard]) -> CheckpointFile:
     """Returns the file's entry for the checkpoint's record."""
     held = {key: shard for key, shard in shards.items() if len(shard.values)}
     tensors = {f"{kind}/{name}": shard.values for (kind, name), shard in held.items()}
     specs = {key: TensorSpec(values.shape, values.dtype) for key, values in tensors.items()}
     sha256 = write_tensors(path, specs, tensors.__getitem__)
-    ranges = {name: [shard.start, shard.start + len(shard.values)] for (_, name), shard in held.items()}
-    return {"size": path.stat().st_size, "sha256": sha256, "ranges": ranges}
+    ranges = {name: (shard.start, shard.start + len(shard.values)) for (_, name), shard in held.items()}
+    return CheckpointFile(size=path.stat().st_size, sha256=sha256, ranges=ranges)
 
 
 class ShardReader:
@@ -42,8 +42,8 @@ class ShardReader:
 
     def pieces(self, name: str, shard: Shard) -> Iterator[tuple[Any, slice, slice]]:
         """Each open file that overlaps the shard, with the overlap as a slice of the file's and of the shard's."""
-        for file, entry in self.checkpoint.record["files"].items():
-            start, stop = entry.get("ranges", {}).get(name, (0, 0))
+        for file, entry in self.checkpoint.record.files.items():
+            start, stop = entry.ranges.get(name, (0, 0))
             low, high = max(start, shard.start), min(stop, shard.start + len(shard.values))
             if low < high:
                 if file not in self.files:
@@ -66,7 +66,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
     """A checkpoint's whole weights by name, each read when it is asked for."""
 
     def __init__(self, reader: ShardReader) -> None:
-        self.reader, self.shapes = reader, reader.checkpoint.record["shapes"]
+        self.reader, self.shapes = reader, reader.checkpoint.record.shapes
 
     def __getitem__(self, name: str) -> torch.Tensor:
         weight = torch.empty(self.shapes[name], dtype=torch.float32)

@@ -14,12 +14,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer, ValidationError
 
 from ftrun.errors import FtrunError, UserError
+from ftrun.model.format import TrainedFormat
+from ftrun.records import RunDescription
 from ftrun.settings import is_s3
 from ftrun.storage import locations
 from ftrun.storage.files import sha256_of
+from ftrun.storage.record import Record
 
 FORMAT_VERSION = 1
 RECORD, UNFINISHED, PROGRESS = "complete.json", "unfinished", "progress.json"
@@ -31,14 +36,41 @@ class Damaged(FtrunError):
     """A checkpoint that was once whole and is not now."""
 
 
+class ModelDescription(Record):
+    """What a checkpoint needs to be exported alone."""
+
+    adapter_config: dict[str, Any] | None
+    trained_tokens: list[int]
+    vocab_rows: int | None
+    format: Annotated[TrainedFormat, PlainSerializer(lambda value: vars(value))]  # with any keys that are not fields
+
+
+class CheckpointFile(Record):
+    size: int
+    sha256: str
+    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # of each flattened parameter in the file
+
+
+class CheckpointRecord(ModelDescription, RunDescription):
+    """complete.json, without its own checksum."""
+
+    optimizer_steps: int
+    loss_scale: float | None
+    step: int
+    best_step: int | None
+    resumed_from: str | None
+    shapes: dict[str, tuple[int, ...]]
+    files: dict[str, CheckpointFile]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     location: str
-    record: dict[str, Any]
+    record: CheckpointRecord
 
     @property
     def step(self) -> int:
-        return self.record["step"]
+        return self.record.step
 
     def checked_file(self, name: str, downloads: Path) -> Path:
         path = Path(self.location, name)
@@ -46,7 +78,7 @@ class Checkpoint:
             from ftrun.storage.s3 import download_file
 
             download_file(f"{self.location}/{name}", path := downloads / name)
-        if sha256_of(path) != self.record["files"][name]["sha256"]:
+        if sha256_of(path) != self.record.files[name].sha256:
             raise Damaged(f"{name} does not match its checksum")
         return path
 
@@ -69,22 +101,26 @@ def read_checkpoint(folder: str) -> Checkpoint | None:
             return None
         raise Damaged(f"it has no {RECORD}")
     try:
-        record = json.loads(locations.read(f"{folder}/{RECORD}") or b"")
-        claimed, version = record.pop("sha256"), record["format_version"]
+        stored = json.loads(locations.read(f"{folder}/{RECORD}") or b"")
+        claimed, version = stored.pop("sha256"), stored["format_version"]
     except (ValueError, KeyError, AttributeError, TypeError):
         raise Damaged(f"{RECORD} cannot be read") from None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{folder} has checkpoint format {version}, which needs a newer ftrun.")
-    if claimed != digest_of(record):
+    if claimed != digest_of(stored):
         raise Damaged(f"{RECORD} does not match its checksum")
-    for name, file in record["files"].items():
-        if sizes.get(name) != file["size"]:
+    try:
+        record = CheckpointRecord.model_validate(stored)
+    except ValidationError:
+        raise Damaged(f"{RECORD} cannot be read") from None
+    for name, file in record.files.items():
+        if sizes.get(name) != file.size:
             raise Damaged(f"{name} is {'missing' if name not in sizes else 'not of its recorded size'}")
     return Checkpoint(folder, record)
 
 
-def digest_of(record: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+def digest_of(stored: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 
 def begin(folder: str) -> None:
@@ -92,9 +128,9 @@ def begin(folder: str) -> None:
     locations.write(f"{folder}/{UNFINISHED}", b"")
 
 
-def commit(folder: str, record: dict[str, Any]) -> None:
-    record = json.loads(json.dumps(record | {"format_version": FORMAT_VERSION}))
-    locations.write(f"{folder}/{RECORD}", json.dumps(record | {"sha256": digest_of(record)}).encode())
+def commit(folder: str, record: CheckpointRecord) -> None:
+    stored = json.loads(json.dumps(record.as_stored() | {"format_version": FORMAT_VERSION}))
+    locations.write(f"{folder}/{RECORD}", json.dumps(stored | {"sha256": digest_of(stored)}).encode())
     locations.delete(f"{folder}/{UNFINISHED}")
 
 

@@ -18,6 +18,7 @@ from ftrun.errors import UserError
 from ftrun.model import hub_kernels
 from ftrun.settings.checks import check_inputs
 from ftrun.settings.flags import add_settings, settings_from
+from ftrun.storage.data_stats import DataStats
 from ftrun.storage.files import replacement_for
 
 BAR_WIDTH = 40
@@ -63,16 +64,16 @@ def write_dump(examples: Any, path: Path) -> None:
             file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
 
 
-def print_figures(stats: dict[str, Any]) -> None:
-    print(f"{'schema':<15}" + ", ".join(f"{name} ({rows:,})" for name, rows in stats["schemas"].items()))
-    print(f"{'format':<15}{stats['format']}")
+def print_figures(stats: DataStats) -> None:
+    print(f"{'schema':<15}" + ", ".join(f"{name} ({rows:,})" for name, rows in stats.schemas.items()))
+    print(f"{'format':<15}{stats.format}")
     for name in ("rows", "examples", "eval_examples", "tokens", "target_tokens", "cut", "dropped", "skipped"):
-        print(f"{name.replace('_', ' '):<15}{stats[name]:,}")
-    print(f"\nTokens in an example (MAX_SEQ_LEN {stats['max_seq_len']:,}; the longest row has {stats['longest']:,})")
-    edges, counts = stats["histogram"]["edges"], stats["histogram"]["counts"]
+        print(f"{name.replace('_', ' '):<15}{getattr(stats, name):,}")
+    print(f"\nTokens in an example (MAX_SEQ_LEN {stats.max_seq_len:,}; the longest row has {stats.longest:,})")
+    edges, counts = stats.histogram.edges, stats.histogram.counts
     for low, high, count in zip(edges, edges[1:], counts, strict=False):
         bar = "#" * math.ceil(count * BAR_WIDTH / max(counts))
-        limit = f"  <- MAX_SEQ_LEN, {stats['cut']:,} cut" if high == stats["max_seq_len"] else ""
+        limit = f"  <- MAX_SEQ_LEN, {stats.cut:,} cut" if high == stats.max_seq_len else ""
         last = high if high == edges[-1] else high - 1  # only the last bin includes its upper edge
         print(f"{low:>7,} - {last:<7,} {bar:<{BAR_WIDTH}} {count:,}{limit}")
 

@@ -24,6 +24,7 @@ from ftrun.model.files import load_config, load_tokenizer, model_folder
 from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 from ftrun.settings.checks import check_inputs
+from ftrun.storage.data_stats import DataStats
 from ftrun.storage.files import sha256_of
 
 STREAMED_VALIDATION_EXAMPLES = 1000
@@ -36,7 +37,7 @@ class Prepared:
     eval: Examples | None
     tokenizer: Any
     format: TrainedFormat
-    stats: dict[str, Any]
+    stats: DataStats
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -123,11 +124,11 @@ def _hold_out(whole: Examples, settings: Settings, root: Path) -> tuple[Examples
 
 def describe(prepared: Prepared) -> None:
     stats = prepared.stats
-    held_out = f"; {stats['eval_examples']:,} held out" if stats["eval_examples"] else ""
+    held_out = f"; {stats.eval_examples:,} held out" if stats.eval_examples else ""
     console.say(
-        f"Data: {counted(stats['rows'], 'row')} ({', '.join(stats['schemas'])}), with {stats['format']}.\n"
-        f"{counted(stats['examples'], 'example')} of {stats['tokens']:,} tokens, "
-        f"{stats['target_tokens']:,} of them targets{held_out}."
+        f"Data: {counted(stats.rows, 'row')} ({', '.join(stats.schemas)}), with {stats.format}.\n"
+        f"{counted(stats.examples, 'example')} of {stats.tokens:,} tokens, "
+        f"{stats.target_tokens:,} of them targets{held_out}."
     )
     for note in prepared.notes:
         console.say(note)

@@ -76,7 +76,7 @@ def _adapter_has_moved(weights: Mapping[str, torch.Tensor], trained: TrainedMode
 
 
 def must_have_learned(trained: TrainedModel) -> bool:
-    if rates := [line["learning_rate"] for line in trained.history if line["step"] <= trained.step]:
+    if rates := [line.learning_rate for line in trained.history if line.step <= trained.step]:
         return any(rates)
     return trained.step > 1 and trained.settings.peak_learning_rate > 0  # a warm-up's first rate is zero
 

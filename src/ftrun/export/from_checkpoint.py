@@ -4,8 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ftrun import publishing, records
+from ftrun import publishing
 from ftrun.checkpoints.identity import fingerprint
+from ftrun.checkpoints.progress import Progress
 from ftrun.checkpoints.resume import open_checkpoint
 from ftrun.checkpoints.shards import ShardReader, StoredWeights
 from ftrun.checkpoints.store import PROGRESS, Damaged
@@ -13,7 +14,6 @@ from ftrun.data.chat.formatting import add_tokens
 from ftrun.errors import UserError
 from ftrun.export import TrainedModel, export_model
 from ftrun.model.files import load_config, load_tokenizer, model_folder
-from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 from ftrun.settings.checks import require_source
 from ftrun.settings.sources import load_settings
@@ -27,32 +27,30 @@ def export_checkpoint(location: str, changes: dict[str, str | bool]) -> int:
     """`changes` are settings that replace the run's. Returns the step."""
     checkpoint = open_checkpoint(location)
     record = checkpoint.record
-    stored = {name: value for name, value in record["settings"].items() if name not in NOT_CARRIED_OVER}
+    stored = {name: value for name, value in record.settings.items() if name not in NOT_CARRIED_OVER}
     stored.update(changes)
     settings = load_settings(environ={}, **stored)
     require_source("the run's base model (give it with --model-dir)", settings.model_dir)
-    if fingerprint(model_folder(settings), "config.json") != record["identity"]["model"]:
+    if fingerprint(model_folder(settings), "config.json") != record.identity["model"]:
         raise UserError(f"{settings.model_dir} is not the base that this run trained. Give that one with --model-dir.")
     publishing.check_destination(settings, ours=False)
 
-    trained_format = TrainedFormat(**record["format"])
     settings.cache_folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=settings.cache_folder) as downloads:
         try:
-            progress = read_json(checkpoint.checked_file(PROGRESS, Path(downloads)))
+            progress = Progress(**read_json(checkpoint.checked_file(PROGRESS, Path(downloads))))
             trained = TrainedModel(
                 settings=settings,
                 weights=StoredWeights(ShardReader(checkpoint, Path(downloads))),
-                adapter_config=record["adapter_config"],
-                vocab_rows=record["vocab_rows"],
-                tokenizer=trained_tokenizer(settings, trained_format.chat_template),
-                format=trained_format,
+                adapter_config=record.adapter_config,
+                vocab_rows=record.vocab_rows,
+                tokenizer=trained_tokenizer(settings, record.format.chat_template),
+                format=record.format,
                 room_to_reload=False,
-                run_id=record["run_id"],
+                run=record,
                 step=checkpoint.step,
-                history=progress["history"],
-                evaluations=progress["evaluations"],
-                summary=records.summary_of(record, progress["history"]),
+                history=progress.history,
+                evaluations=progress.evaluations,
             )
             export_model(trained, settings.local_output)
         except Damaged as problem:

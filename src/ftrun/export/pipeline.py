@@ -122,7 +122,7 @@ def export_model(
         if on_checked:
             on_checked(report)
         records = file_entries(folder, [name for name in RUN_RECORDS if (folder / name).is_file()], {})
-        commit(staging, trained.run_id, trained.step, digests, records)
+        commit(staging, trained.run.run_id, trained.step, digests, records)
     return report
 
 

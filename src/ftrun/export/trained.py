@@ -1,13 +1,14 @@
 """What training hands to the export."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ftrun.model.format import TrainedFormat
+from ftrun.records import EvaluationLine, RunDescription, StepLine
 from ftrun.settings import Settings
 
 
@@ -36,11 +37,10 @@ class TrainedModel:
     format: TrainedFormat
     probe: Probe | None = None
     room_to_reload: bool = True
-    run_id: str
+    run: RunDescription
     step: int
-    history: list[dict[str, Any]] = field(default_factory=list)
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
-    summary: dict[str, Any] = field(default_factory=dict)
+    history: list[StepLine]
+    evaluations: list[EvaluationLine]
 
 
 @dataclass(frozen=True)

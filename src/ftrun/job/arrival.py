@@ -18,8 +18,8 @@ from ftrun.settings import Settings
 def job_for(settings: Settings, rank: Rank, resources: ExitStack) -> Job:
     first, profile = rank.index == 0, launched_profile(os.environ)
     require_launched_as_asked(with_own_profile(settings), rank, profile)
-    if rank.control:
-        plan = plan_from_dict(rank.instructions["plan"])
+    if rank.instructions:
+        plan = plan_from_dict(rank.instructions.plan)
         job = open_job(settings, lambda _settings, _lengths: plan, sees_output=first)
     else:
         if settings.precision == "auto" and (mixed := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):

@@ -54,11 +54,11 @@ def deliver_only(settings: Settings, exported: str) -> Result:
 
 def result_of(settings: Settings, location: str | None = None) -> Result:
     output = location or settings.local_output
-    steps, evaluations = records.read_lines(output, records.METRICS), records.read_lines(output, records.EVALUATIONS)
-    exported_step = (records.read_record(output) or {}).get("exported_step")
-    held_out = {line["step"]: line["loss"] for line in evaluations}
-    losses = [line["loss"] for line in steps] or [None]
-    return Result(settings.output_dir, len(steps), losses[0], losses[-1], held_out.get(0), held_out.get(exported_step))
+    record, steps = records.read_record(output), records.read_steps(output)
+    held_out = {line.step: line.loss for line in records.read_evaluations(output)}
+    after = held_out.get(record.exported_step) if record and record.exported_step is not None else None
+    first, last = (steps[0].loss, steps[-1].loss) if steps else (None, None)
+    return Result(settings.output_dir, len(steps), first, last, held_out.get(0), after)
 
 
 def closing_lines(settings: Settings, result: Result) -> str:

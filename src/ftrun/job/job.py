@@ -40,7 +40,7 @@ class Job:
 
     def record_failure(self, message: str) -> None:
         known = {"settings": self.settings.model_dump(mode="json"), "plan": plan_as_dict(self.plan)}
-        known |= {"data": self.data.stats}
+        known |= {"data": self.data.stats.as_stored()}
         with suppress(OSError):  # the failure itself may be a full disk, and is the one to tell of
             closing.record_failure(self.settings.local_output, message, known)
 
@@ -72,7 +72,7 @@ def assemble(settings: Settings, planner: Planner, start: Start) -> Job:
     stored = start.checkpoints[0].record if start.checkpoints else None
     fixed = settings
     if stored and not settings.global_batch_size:
-        fixed = settings.model_copy(update={"global_batch_size": stored["identity"]["global_batch_size"]})
+        fixed = settings.model_copy(update={"global_batch_size": stored.identity["global_batch_size"]})
     needed = None
     if settings.streaming and settings.max_steps:
         needed = examples_to_stream(settings.max_steps, size := planner(fixed, None).global_batch_size)
@@ -83,7 +83,7 @@ def assemble(settings: Settings, planner: Planner, start: Start) -> Job:
     plan = planner(fixed, data.train.lengths)
     schedule = make_schedule(settings, len(data.train), plan.global_batch_size)
     if stored:
-        schedule = replace(schedule, warmup_steps=stored["warmup_steps"])
+        schedule = replace(schedule, warmup_steps=stored.warmup_steps)
     return Job(settings=settings, plan=plan, data=data, schedule=schedule, start=start)
 
 

@@ -6,7 +6,6 @@ import signal
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any
 
 from ftrun import console
 from ftrun.errors import FtrunError, Stopped, UserError
@@ -22,7 +21,7 @@ from ftrun.launching.supervisor import Supervisor
 from ftrun.model.files import model_folder
 from ftrun.planning import Hardware, detect_hardware, plan_as_dict
 from ftrun.ranks import cluster
-from ftrun.ranks.control import Failure
+from ftrun.ranks.control import Failure, Instructions
 from ftrun.settings import Settings
 
 OUT_OF_MEMORY_RESTARTS = 5
@@ -93,7 +92,7 @@ def launch_until_ended(
             waiting = None
         with waiting or Launcher(settings, topology_of(job.plan), hardware) as launcher:
             waiting = None
-            failure = run(launcher, job, requests, {"started": started, "restart_reason": reason})
+            failure = run(launcher, job, requests, started, reason)
         if failure is None:
             return
         reason = failure.message
@@ -117,11 +116,15 @@ def launch_until_ended(
             raise error_for(failure)
 
 
-def run(launcher: Launcher, job: Job, requests: StopRequests, facts: dict[str, Any]) -> Failure | None:
+def run(
+    launcher: Launcher, job: Job, requests: StopRequests, started: float, restart_reason: str | None
+) -> Failure | None:
     settings, plan = job.settings, job.plan
     flags = worker_flags(settings, plan)
     print(f"Profile: {plan.profile}\nCommand: {shlex.join(launcher.command + flags)}", flush=True)
-    launcher.control.instruct(facts | {"flags": flags, "plan": plan_as_dict(plan)})
+    launcher.control.instruct(
+        Instructions(started=started, restart_reason=restart_reason, flags=flags, plan=plan_as_dict(plan))
+    )
     try:
         return Supervisor(settings, plan, launcher, stop_reason=lambda: requests.reason).run()
     except KeyboardInterrupt:

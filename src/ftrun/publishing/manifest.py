@@ -47,7 +47,7 @@ class Manifest(Record):
         return self.model_copy(update={"files": {name: self.files[name] for name in names}})
 
     def encode(self) -> bytes:
-        return (json.dumps(self.model_dump(exclude_unset=True), indent=2) + "\n").encode()
+        return (json.dumps(self.as_stored(), indent=2) + "\n").encode()
 
 
 def file_entries(folder: Path, names: Iterable[str], digests: Mapping[str, str]) -> dict[str, FileEntry]:

@@ -15,8 +15,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ftrun.storage.record import Record
+
 VARIABLE = "_FTRUN_CONTROL"
 FAILURE_KEY = "failure"
+
+
+class Instructions(Record):
+    """What `ftrun train` tells its ranks once it has planned."""
+
+    started: float  # when the command began, in seconds since the epoch
+    restart_reason: str | None
+    flags: list[str]
+    plan: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,13 +73,13 @@ class Control:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield cls(Path(folder))
 
-    def instruct(self, instructions: dict[str, Any]) -> None:
-        self.write("instructions.json", json.dumps(instructions))
+    def instruct(self, instructions: Instructions) -> None:
+        self.write("instructions.json", json.dumps(instructions.as_stored()))
 
-    def wait_for_instructions(self) -> dict[str, Any]:
+    def wait_for_instructions(self) -> Instructions:
         while not (path := self.folder / "instructions.json").exists():
             time.sleep(0.05)
-        return json.loads(path.read_bytes())
+        return Instructions(**json.loads(path.read_bytes()))
 
     def is_abandoned(self) -> bool:
         try:

@@ -20,7 +20,7 @@ import psutil
 from ftrun import console
 from ftrun.errors import FtrunError, Stopped, UserError
 from ftrun.ranks import control
-from ftrun.ranks.control import FAILURE_KEY, Control, Failure, Status
+from ftrun.ranks.control import FAILURE_KEY, Control, Failure, Instructions, Status
 
 WATCH_SECONDS = 0.25
 QUIT_AT_ONCE = 130
@@ -39,7 +39,7 @@ class Rank:
         self.nodes = max(1, self.world_size // int(environ.get("LOCAL_WORLD_SIZE", self.world_size)))
         self.attempt = attempt_name(environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
         self.control = Control(Path(environ[control.VARIABLE])) if control.VARIABLE in environ else None
-        self.instructions: dict[str, Any] = {}
+        self.instructions: Instructions | None = None
         self.started = time.time()
         self.status = Status(self.index, os.getpid())
         self.log: Path | None = None
@@ -59,7 +59,7 @@ class Rank:
     def wait_for_instructions(self) -> None:
         assert self.control
         self.instructions = self.control.wait_for_instructions()
-        self.started = self.instructions["started"]
+        self.started = self.instructions.started
 
     def _on_signal(self, number: int, _frame: Any) -> None:
         if number == signal.SIGINT:

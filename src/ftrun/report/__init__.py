@@ -1,4 +1,7 @@
-"""run/report.html: one page that needs no network and no script, made from whatever records a run has left."""
+"""run/report.html: one page that needs no network and no script, made from whatever records a run has left.
+
+It reads them as plain JSON, not as typed records: a page is wanted most when they are partial or damaged.
+"""
 
 import json
 from datetime import timedelta
@@ -16,10 +19,8 @@ from ftrun.storage.files import write_atomically
 
 LONGEST_TEXT = 6000
 
-Record = dict[str, Any]
 
-
-def write_report(run_folder: Path, unrecorded: Record | None = None) -> None:
+def write_report(run_folder: Path, unrecorded: dict[str, Any] | None = None) -> None:
     """Reads run.json, metrics.jsonl and evaluations.jsonl in the folder. Any of them may be missing or cut short.
 
     `unrecorded` stands in for a run.json that was never written.
@@ -57,7 +58,7 @@ def template() -> Template:
     return environment.get_template("page.html.jinja")
 
 
-def read(path: Path, problems: list[str]) -> list[Record]:
+def read(path: Path, problems: list[str]) -> list[dict[str, Any]]:
     """The objects in a JSON or JSON Lines file."""
     content = path.read_text(errors="replace") if path.is_file() else ""
     texts = [text for text in (content.split("\n") if path.suffix == ".jsonl" else [content]) if text]
@@ -74,15 +75,15 @@ def read(path: Path, problems: list[str]) -> list[Record]:
     return found
 
 
-def column(lines: list[Record], key: str) -> Points:
+def column(lines: list[dict[str, Any]], key: str) -> Points:
     return [(line["step"], line[key]) for line in lines if is_number(line.get(key))]
 
 
-def timed(steps: list[Record]) -> list[Record]:
+def timed(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [line for line in steps if is_number(line.get("tokens")) and (line.get("step_seconds") or 0) > 0]
 
 
-def charts(run: Record, steps: list[Record], evaluations: list[Record]) -> list[Chart]:
+def charts(run: dict[str, Any], steps: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> list[Chart]:
     chart = partial(
         line_chart,
         last_step=max([1, *(line["step"] for line in steps + evaluations)]),
@@ -98,7 +99,7 @@ def charts(run: Record, steps: list[Record], evaluations: list[Record]) -> list[
     return [one for one in drawn if one]
 
 
-def headlines(run: Record, steps: list[Record], evaluations: list[Record]) -> dict[str, str]:
+def headlines(run: dict[str, Any], steps: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> dict[str, str]:
     # With --export-best, the model that the user has is not the last one.
     exported = [line for line in evaluations if line["step"] <= (run.get("exported_step") or line["step"])]
     changes = {
@@ -118,7 +119,7 @@ def headlines(run: Record, steps: list[Record], evaluations: list[Record]) -> di
     return figures
 
 
-def why_no_replies(run: Record) -> str:
+def why_no_replies(run: dict[str, Any]) -> str:
     if (run.get("data") or {}).get("eval_examples") == 0:
         return "there is no held-out data to take prompts from. Give --eval-dataset or --eval-fraction"
     if (run.get("settings") or {}).get("sample_replies") == 0:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ftrun.records import METRICS, now, read_lines, read_record, update_record
+from ftrun.records import now, read_record, read_steps, update_record
 from ftrun.report import write_report
 
 
@@ -20,6 +20,6 @@ def record_failure(output: Path, message: str, known: dict[str, Any]) -> None:
     """
     if (record := read_record(output)) is None:
         write_report(output / "run", known | {"state": "failed", "error": message, "ended": now()})
-    elif record["state"] in ("training", "exporting"):
-        steps = read_lines(output, METRICS)
-        close_record(output, "failed", error=message, step=steps[-1]["step"] if steps else 0)
+    elif record.state in ("training", "exporting"):
+        steps = read_steps(output)
+        close_record(output, "failed", error=message, step=steps[-1].step if steps else 0)

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ import torch
 from ftrun import console
 from ftrun.errors import FtrunError
 from ftrun.job.job import Job
+from ftrun.records import StepLine
 from ftrun.training.evaluators import EVALUATORS
 from ftrun.training.pacing import Pacing
 from ftrun.training.passes import LocalStep, Passes
@@ -53,9 +53,9 @@ class TrainingLoop:
                 with rank.stepping(False):  # a slow save is no hang
                     called_for = self.pacing.agree(step_seconds=None if self.finished else time.monotonic() - began)
                     if called_for or self.is_due(settings.save_steps) or best_step == progress.step:
-                        self.saver.save(progress.step, vars(progress), best_step)
+                        self.saver.save(progress, best_step)
 
-    def train_step(self, step: int, local_step: LocalStep, began: float) -> dict[str, Any]:
+    def train_step(self, step: int, local_step: LocalStep, began: float) -> StepLine:
         job, ranks = self.job, self.engine.mesh.data_parallel
         # Dropout depends on the seed, the step and the rank alone, so no generator's state need be stored.
         torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, step, ranks.rank]).generate_state(1)[0]))
@@ -74,15 +74,15 @@ class TrainingLoop:
         self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row > (MOST_SKIPPED_IN_A_ROW if job.plan.precision == "fp16" else 0):
             raise self.not_finite("gradient", step)
-        return {
-            "step": step,
-            "loss": loss,
-            "grad_norm": None if self.skipped_in_a_row else grad_norm,
-            "learning_rate": learning_rate,
-            "tokens": int(job.data.train.lengths[examples].sum()),
-            "target_tokens": int(job.data.train.target_counts[examples].sum()),
-            "step_seconds": round(time.monotonic() - began, 4),
-        }
+        return StepLine(
+            step=step,
+            loss=loss,
+            grad_norm=None if self.skipped_in_a_row else grad_norm,
+            learning_rate=learning_rate,
+            tokens=int(job.data.train.lengths[examples].sum()),
+            target_tokens=int(job.data.train.target_counts[examples].sum()),
+            step_seconds=round(time.monotonic() - began, 4),
+        )
 
     def local_steps(self) -> Iterator[tuple[float, LocalStep]]:
         """Each with the time at which it was asked for. The next is collated while this one trains."""

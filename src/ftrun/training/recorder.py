@@ -12,13 +12,14 @@ import torch
 
 from ftrun import console, records
 from ftrun.checkpoints import store
+from ftrun.checkpoints.progress import Progress
 from ftrun.job.job import Job
 from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
+from ftrun.records import EvaluationLine, RunRecord, StartEntry, StepLine
 from ftrun.report import closing
 from ftrun.report.trackers import Tracker
 from ftrun.settings.trainer_block import trainer_options
-from ftrun.training.progress import Progress
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Recorder:
 
     job: Job
     group: Group
-    facts: dict[str, Any]
+    record: RunRecord
     progress: Progress
     trackers: list[Tracker]
 
@@ -39,57 +40,62 @@ class Recorder:
     def timed(self, name: str) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.facts["seconds"][name] = round(time.monotonic() - began, 3)
+        self.record.seconds[name] = round(time.monotonic() - began, 3)
 
     def open(self, rank: Rank) -> None:
         """From here on the output and the checkpoints are this start's."""
         job, progress = self.job, self.progress
-        this_start = {"time": records.now(), "step": progress.step, "profile": job.plan.profile}
-        this_start |= {"world_size": job.plan.world_size, "reason": rank.instructions.get("restart_reason")}
-        this_start["slurm_job"] = os.environ.get("SLURM_JOB_ID")
+        this_start = StartEntry(
+            time=records.now(),
+            step=progress.step,
+            profile=job.plan.profile,
+            world_size=job.plan.world_size,
+            reason=rank.instructions.restart_reason if rank.instructions else None,
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
+        )
         # run.json also knows of starts that ended before their first checkpoint.
-        earlier = (records.read_record(self.output) if self.group.is_first else None) or {}
-        known = earlier.get("starts", []) if earlier.get("run_id") == job.start.run_id else []
+        earlier = records.read_record(self.output) if self.group.is_first else None
+        known = earlier.starts if earlier and earlier.run_id == job.start.run_id else []
         progress.starts = [*max(known, progress.starts, key=len), this_start]
         if not self.group.is_first:
             return
         if job.start.discard:
             for folder in store.folders_in(job.settings.checkpoint_location):
                 store.remove(folder)
-        self.facts["seconds"]["to_first_step"] = round(time.time() - rank.started, 3)
+        self.record.seconds["to_first_step"] = round(time.time() - rank.started, 3)
         self.update(state="training", step=progress.step, starts=progress.starts)
         records.replace_lines(self.output, records.METRICS, progress.history)
         records.replace_lines(self.output, records.EVALUATIONS, progress.evaluations)
 
     def update(self, **changes: Any) -> None:
-        self.facts |= changes
+        self.record = self.record.model_copy(update=changes)
         if self.group.is_first:
-            records.write_record(self.output, self.facts)
+            records.write_record(self.output, self.record)
 
     def close_as_stopped(self) -> None:
         peak_bytes = self.group.gather(peak_memory(self.group.device))
         if self.group.is_first:
             closing.close_record(self.output, "stopped", step=self.progress.step, peak_bytes=peak_bytes)
 
-    def log_step(self, line: dict[str, Any]) -> str:
+    def log_step(self, line: StepLine) -> str:
         """Returns what the progress bar shows."""
         self.progress.history.append(line)
         self.write(records.METRICS, line)
-        rate = line["tokens"] / max(line["step_seconds"], 1e-4)
-        if line["step"] % self.track_every == 0:
-            figures = {key: line[key] for key in ("loss", "grad_norm", "learning_rate") if line[key] is not None}
+        rate = line.tokens / max(line.step_seconds, 1e-4)
+        if line.step % self.track_every == 0:
+            figures = line.model_dump(include={"loss", "grad_norm", "learning_rate"}, exclude_none=True)
             self.track("train", figures | {"tokens_per_second": rate})
         memory = console.size(peak_memory(self.group.device))
-        return f"loss {line['loss']:.4f}  lr {line['learning_rate']:.2e}  {rate:,.0f} tokens/s  {memory}"
+        return f"loss {line.loss:.4f}  lr {line.learning_rate:.2e}  {rate:,.0f} tokens/s  {memory}"
 
     def log_evaluation(self, figures: dict[str, float]) -> None:
-        line = {"step": self.progress.step} | figures
+        line = EvaluationLine(step=self.progress.step, **figures)
         self.progress.evaluations.append(line)
         self.write(records.EVALUATIONS, line)
         self.track("eval", figures)
-        console.say(f"Held-out loss at step {line['step']}: {line['loss']:.4f}, perplexity {line['perplexity']:.2f}")
+        console.say(f"Held-out loss at step {line.step}: {line.loss:.4f}, perplexity {line.perplexity:.2f}")
 
-    def write(self, name: str, line: dict[str, Any]) -> None:
+    def write(self, name: str, line: StepLine | EvaluationLine) -> None:
         if self.group.is_first:
             records.append_line(self.output, name, line)
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from ftrun.checkpoints.progress import Reply
 from ftrun.data import Prepared
 from ftrun.data.schemas import IGNORED
 from ftrun.training.passes import Passes
@@ -12,7 +13,7 @@ REPLY_TOKENS = 64
 
 
 @torch.no_grad()
-def sample_replies(passes: Passes, data: Prepared, count: int) -> list[dict[str, str]]:
+def sample_replies(passes: Passes, data: Prepared, count: int) -> list[Reply]:
     """Every rank does the same, so none waits. A sharded model would be gathered for each token, and is spared."""
     engine, tokenizer = passes.engine, data.tokenizer
     if engine.sharded or not data.eval:
@@ -26,12 +27,12 @@ def sample_replies(passes: Passes, data: Prepared, count: int) -> list[dict[str,
         # Plain text has no prompt, so its first half serves.
         split = first_target if first_target > 1 else min(len(input_ids) // 2, REPLY_TOKENS)
         prompt = torch.tensor(input_ids[None, :split], device=engine.group.device)
-        length = min(REPLY_TOKENS, max(len(input_ids), data.stats["max_seq_len"]) - split)
+        length = min(REPLY_TOKENS, max(len(input_ids), data.stats.max_seq_len) - split)
         config = GenerationConfig(max_new_tokens=length, do_sample=False, eos_token_id=stops or None, use_cache=True)
         with passes.scorer.using(()):
             output = passes.scorer.model.generate(prompt, config, attention_mask=torch.ones_like(prompt))
         texts = (input_ids[:split], input_ids[split:][labels[split:] != IGNORED], output[0, split:])
         decoded = [tokenizer.decode(tokens.tolist(), skip_special_tokens=True) for tokens in texts]
-        samples.append(dict(zip(("prompt", "expected", "reply"), decoded, strict=True)))
+        samples.append(Reply(prompt=decoded[0], expected=decoded[1], reply=decoded[2]))
         passes.rank.beat()
     return samples

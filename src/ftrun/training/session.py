@@ -2,11 +2,11 @@
 
 import socket
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ftrun import console, records
+from ftrun.checkpoints.progress import Progress
 from ftrun.errors import Stopped, UserError
 from ftrun.export import TrainedModel
 from ftrun.forward.compiling import compiler_errors_explained
@@ -16,11 +16,11 @@ from ftrun.job.job import Job
 from ftrun.planning import plan_as_dict
 from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
+from ftrun.records import RunDescription, RunRecord
 from ftrun.report.trackers import tracking
 from ftrun.training.export_probe import measure_probe
 from ftrun.training.loop import TrainingLoop
 from ftrun.training.process import tune_process
-from ftrun.training.progress import Progress
 from ftrun.training.recorder import Recorder, peak_memory
 from ftrun.training.replies import sample_replies
 from ftrun.training.saver import Saver, require_shared_location
@@ -48,36 +48,35 @@ def agreed(job: Job, group: Group) -> Job:
 def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel:
     """Only rank zero's result has weights. Raises `Stopped` on every rank if a stop was agreed."""
     settings, plan = job.settings, job.plan
-    description = {
-        "run_id": job.start.run_id,
-        "identity": job.identity,
-        "total_steps": job.schedule.total_steps,
-        "warmup_steps": job.schedule.warmup_steps,
-        "profile": plan.profile,
-        "world_size": group.size,
-        "precision": plan.precision,
-        "settings": settings.model_dump(mode="json"),
-        "versions": records.versions(),
-    }
-    facts: dict[str, Any] = description | {
-        "total_params": sum(parameter.numel() for parameter in opened.model.parameters()),
-        "trainable_params": sum(
-            parameter.numel() for parameter in opened.model.parameters() if parameter.requires_grad
-        ),
-        "plan": plan_as_dict(plan),
-        "estimated_peak_bytes": plan.peak_bytes_per_device,
-        "data": job.data.stats,
-        "seconds": {},
-    }
-    engine, facts["compiled"], load_peak = put_on_devices(job, opened, group)
+    description = RunDescription(
+        run_id=job.start.run_id,
+        identity=job.identity,
+        total_steps=job.schedule.total_steps,
+        warmup_steps=job.schedule.warmup_steps,
+        profile=plan.profile,
+        world_size=group.size,
+        precision=plan.precision,
+        settings=settings.model_dump(mode="json"),
+        versions=records.versions(),
+    )
+    record = RunRecord(
+        **dict(description),
+        total_params=sum(parameter.numel() for parameter in opened.model.parameters()),
+        trainable_params=sum(parameter.numel() for parameter in opened.model.parameters() if parameter.requires_grad),
+        plan=plan_as_dict(plan),
+        estimated_peak_bytes=plan.peak_bytes_per_device,
+        data=job.data.stats,
+        seconds={},
+    )
+    engine = put_on_devices(job, opened, group, record)
     tune_process(settings, rank, group.device)
     passes = start_passes(job, opened.base, engine, rank)
-    facts |= {"engine": engine.running(), "local_params": group.gather(engine.local_params())}
-    facts["load_peak_bytes"] = group.gather(load_peak)
-    saver = Saver(settings, job.start, engine, group, description | opened.description)
+    record.engine = engine.running()
+    record.local_params = group.gather(engine.local_params())
+    saver = Saver(settings, job.start, engine, group, description, opened.description)
 
     with tracking(settings, job.start.run_id, group) as trackers:
-        recorder = Recorder(job, group, facts, resume(job, saver), trackers)
+        recorder = Recorder(job, group, record, resume(job, saver), trackers)
         loop = TrainingLoop(job, passes, saver, recorder)
         rehearse(loop)
         recorder.open(rank)
@@ -95,21 +94,21 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
 
 def resume(job: Job, saver: Saver) -> Progress:
     if not (restored := saver.restore()):
-        return Progress()
-    checkpoint, progress = restored[0], Progress(**restored[1])
+        return Progress(history=[], evaluations=[], starts=[], replies_before=[])
+    checkpoint, progress = restored
     settings, then, total = job.settings, checkpoint.record, job.schedule.total_steps
     if settings.export_best and progress.best_step:
         saver.best_checkpoint(progress.best_step)  # found missing now, not after the last step
     finished = progress.is_finished(total, settings.early_stopping)
     left = "only the export is left" if finished else f"step {checkpoint.step + 1} of {total} is next"
     console.say(f"Resuming from {checkpoint.location}: {left}.")
-    if then["total_steps"] != total:
+    if then.total_steps != total:
         console.say(
-            f"The run grows from {then['total_steps']} to {total} steps: "
+            f"The run grows from {then.total_steps} to {total} steps: "
             f"the warm-up stays at {job.schedule.warmup_steps}, and the decay is recomputed."
         )
-    if then["precision"] != job.plan.precision:
-        console.warn(f"the checkpoint was trained in {then['precision']}, and this is {job.plan.precision}.")
+    if then.precision != job.plan.precision:
+        console.warn(f"the checkpoint was trained in {then.precision}, and this is {job.plan.precision}.")
     return progress
 
 
@@ -123,8 +122,8 @@ def rehearse(loop: TrainingLoop) -> None:
             passes.scorer.use(choose_paths(passes.scorer, passes.token_losses, samples, passes.engine.group))
     with recorder.timed("heaviest_micro_batch"):
         dtypes = passes.engine.dtypes() if loop.finished else passes.try_heaviest(job.data.train)
-    recorder.facts["paths"] = {path.name: path in passes.scorer.paths for path in FAST_PATHS}
-    recorder.facts["dtypes"] = dtypes | {"compute": [job.plan.precision]}
+    recorder.record.paths = {path.name: path in passes.scorer.paths for path in FAST_PATHS}
+    recorder.record.dtypes = dtypes | {"compute": [job.plan.precision]}
 
 
 def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
@@ -135,7 +134,7 @@ def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
         console.say(f"Exporting step {step}, which had the lowest held-out loss.")
         saver.load(saver.best_checkpoint(step), weights_only=True)
     replies = sample_replies(loop.passes, job.data, len(progress.replies_before))
-    samples = [old | {"after": new["reply"]} for old, new in zip(progress.samples, replies, strict=False)]
+    samples = [old.model_copy(update={"after": new.reply}) for old, new in zip(progress.samples, replies, strict=False)]
     gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype
     with loop.recorder.timed("export_probe"):
         probe = measure_probe(job.data.train, loop.passes, gathered_as)
@@ -144,14 +143,13 @@ def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
         settings=settings,
         probe=probe,
         weights=loop.engine.gathered(gathered_as),
-        adapter_config=opened.description["adapter_config"],
-        vocab_rows=opened.description["vocab_rows"],
+        adapter_config=opened.description.adapter_config,
+        vocab_rows=opened.description.vocab_rows,
         tokenizer=job.data.tokenizer,
         format=job.data.format,
         room_to_reload=job.plan.room_to_reload,
-        run_id=job.start.run_id,
+        run=saver.run,
         step=step,
         history=progress.history[:step],
         evaluations=progress.evaluations,
-        summary=records.summary_of(saver.description, progress.history[:step]),
     )

@@ -1,7 +1,7 @@
 """Sets the model up: open, adapt, recompute, compile, then place, quantise and shard, a layer at a time."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 from transformers.integrations.neftune import activate_neftune
 
 from ftrun import console
+from ftrun.checkpoints.store import ModelDescription
 from ftrun.engines.choosing import make_engine
 from ftrun.engines.engine import Engine
 from ftrun.forward.compiling import compile_layers
@@ -20,6 +21,7 @@ from ftrun.model.loading import WeightLoader
 from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
 from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
+from ftrun.records import RunRecord
 from ftrun.settings.trainer_block import trainer_options
 from ftrun.training.objectives import OBJECTIVES
 from ftrun.training.passes import Passes
@@ -31,7 +33,7 @@ class OpenModel:
     base: Any
     stored_dtype: torch.dtype
     to_quantize: set[torch.nn.Module]  # emptied as they are, which frees the 16-bit layers
-    description: dict[str, Any]  # what a checkpoint needs to be exported alone
+    description: ModelDescription
 
 
 def open_and_adapt(job: Job) -> OpenModel:
@@ -42,7 +44,7 @@ def open_and_adapt(job: Job) -> OpenModel:
     new_rows = grow_embeddings(base, trained_format.vocab_size)
     if settings.uses_adapter:
         if job.start.checkpoints:
-            tokens = job.start.checkpoints[0].record["trained_tokens"]
+            tokens = job.start.checkpoints[0].record.trained_tokens
         else:
             unlearned = unlearned_tokens(base, job.data.tokenizer, trained_format)
             tokens = sorted({*new_rows, *trained_format.added_token_ids, *unlearned})
@@ -50,23 +52,23 @@ def open_and_adapt(job: Job) -> OpenModel:
         if tokens:
             names = ", ".join(job.data.tokenizer.convert_ids_to_tokens(tokens))
             console.say(f"The base has not learned {names}, so those embeddings are trained too.")
-    description = {
-        "adapter_config": adapters.config_as_json(model) if settings.uses_adapter else None,
-        "trained_tokens": tokens if settings.uses_adapter else [],
-        "vocab_rows": new_rows.stop if new_rows else None,
-        "format": asdict(trained_format),
-    }
+    description = ModelDescription(
+        adapter_config=adapters.config_as_json(model) if settings.uses_adapter else None,
+        trained_tokens=tokens if settings.uses_adapter else [],
+        vocab_rows=new_rows.stop if new_rows else None,
+        format=trained_format,
+    )
     return OpenModel(
         model=model, base=base, stored_dtype=stored_dtype, to_quantize=to_quantize, description=description
     )
 
 
-def put_on_devices(job: Job, opened: OpenModel, group: Group) -> tuple[Engine, bool, int]:
-    """Returns the engine, whether layers are compiled, and the most memory that loading took."""
+def put_on_devices(job: Job, opened: OpenModel, group: Group, record: RunRecord) -> Engine:
+    """Notes in `record` whether layers are compiled, and the most memory that loading took."""
     settings, plan, options = job.settings, job.plan, trainer_options(job.settings)
     engine = make_engine(opened.model, settings, plan, group)
     recompute(opened.base, plan.recompute_layers)
-    compiled = compile_layers(opened.base, options, plan)
+    record.compiled = compile_layers(opened.base, options, plan)
     loader = WeightLoader(
         settings=settings,
         device=group.device,
@@ -76,8 +78,8 @@ def put_on_devices(job: Job, opened: OpenModel, group: Group) -> tuple[Engine, b
     )
     wrapped_classes = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
     layers = decoder_layers(opened.base, wrapped_classes.split(",") if wrapped_classes else None)
-    peak_bytes = loader.place(opened.model, layers, engine.shard)
-    return engine, compiled, peak_bytes
+    record.load_peak_bytes = group.gather(loader.place(opened.model, layers, engine.shard))
+    return engine
 
 
 def start_passes(job: Job, base: Any, engine: Engine, rank: Rank) -> Passes:

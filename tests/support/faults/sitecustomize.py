@@ -18,7 +18,7 @@ from pathlib import Path
 PLACES = {
     "planning": ("ftrun.job.job", None, "assemble", lambda *_: None),
     "step": ("ftrun.training.loop", "TrainingLoop", "train_step", lambda _, step, *__: step),
-    "save": ("ftrun.training.saver", "Saver", "write_own_files", lambda _, __, progress: len(progress["history"])),
+    "save": ("ftrun.training.saver", "Saver", "write_own_files", lambda _, __, progress: progress.step),
     "upload": ("ftrun.training.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
     "trial": ("ftrun.training.passes", "Passes", "try_heaviest", lambda *_: None),
     "restore": ("ftrun.training.saver", "Saver", "restore", lambda *_: None),

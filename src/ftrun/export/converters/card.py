@@ -101,7 +101,10 @@ def _shown_settings(trained: TrainedModel) -> dict[str, Figure]:
         "lora_alpha": adapter.get("lora_alpha"),
         "lora_dropout": adapter.get("lora_dropout"),
         "merge_base": settings.merge_base if settings.quantized else None,
-        **{name: trained.summary.get(name) for name in ("global_batch_size", "precision", "profile", "world_size")},
+        "global_batch_size": trained.run.identity["global_batch_size"],
+        "precision": trained.run.precision,
+        "profile": trained.run.profile,
+        "world_size": trained.run.world_size,
     }
 
 

@@ -14,11 +14,11 @@ def write_results(export: StagedExport) -> None:
         return
     results = results_of(trained, export.exported_loss)
     write_json(export.folder / "train_results.json", _finite(results))
-    evaluations = [{"step": line["step"], "eval_loss": line["loss"]} for line in trained.evaluations]
-    lines = sorted(trained.history + evaluations, key=lambda line: line["step"])
+    evaluations = [{"step": line.step, "eval_loss": line.loss} for line in trained.evaluations]
+    lines = sorted([line.as_stored() for line in trained.history] + evaluations, key=lambda line: line["step"])
     state = {
         "global_step": trained.step,
-        "max_steps": max([trained.step, *(line["step"] for line in trained.history)]),
+        "max_steps": max([trained.step, *(line.step for line in trained.history)]),
         "epoch": results["epoch"],
         "num_input_tokens_seen": results["train_tokens"] or 0,
         "log_history": [_finite(line) for line in lines if line["step"] <= trained.step],
@@ -28,22 +28,24 @@ def write_results(export: StagedExport) -> None:
 
 def results_of(trained: TrainedModel, exported_loss: float | None) -> dict[str, Figure]:
     """Up to the exported step, which with --export-best may not be the last."""
-    history = [line for line in trained.history if line["step"] <= trained.step]
-    evaluated = {line["step"]: line for line in trained.evaluations}
-    targets = sum(line.get("target_tokens", 1) for line in history)
-    summed_loss = sum(line["loss"] * line.get("target_tokens", 1) for line in history)
+    history = [line for line in trained.history if line.step <= trained.step]
+    evaluated = {line.step: line for line in trained.evaluations}
+    before, after = evaluated.get(0), evaluated.get(trained.step)
+    examples, batch = trained.run.identity["examples"], trained.run.identity["global_batch_size"]
+    targets = sum(line.target_tokens for line in history)
+    summed_loss = sum(line.loss * line.target_tokens for line in history)
     return {
         "save_mode": trained.settings.save_mode,
         "steps": trained.step,
-        "epoch": trained.summary.get("epochs"),
-        "train_samples": trained.summary.get("examples"),
-        "train_runtime": trained.summary.get("train_seconds"),
-        "train_tokens": sum(line.get("tokens", 0) for line in history) or None,
+        "epoch": round(len(history) / math.ceil(examples / batch), 3),
+        "train_samples": examples,
+        "train_runtime": round(sum(line.step_seconds for line in history), 3),
+        "train_tokens": sum(line.tokens for line in history) or None,
         "train_loss": summed_loss / targets if targets else None,
-        "last_loss": history[-1]["loss"] if history else None,
-        "initial_eval_loss": evaluated.get(0, {}).get("loss"),
-        "eval_loss": evaluated.get(trained.step, {}).get("loss"),
-        "eval_perplexity": evaluated.get(trained.step, {}).get("perplexity"),
+        "last_loss": history[-1].loss if history else None,
+        "initial_eval_loss": before.loss if before else None,
+        "eval_loss": after.loss if after else None,
+        "eval_perplexity": after.perplexity if after else None,
         "probe_loss_trained": float(trained.probe.losses.mean()) if trained.probe else None,
         "probe_loss_exported": exported_loss,
     }

@@ -42,7 +42,7 @@ class BatchJob:
         if not self.restarts:
             return settings
         record = records.read_record(settings.output_dir) if settings.overwrite else None
-        own_output = any(start.get("slurm_job") == self.id for start in (record or {}).get("starts", []))
+        own_output = record is not None and any(start.slurm_job == self.id for start in record.starts)
         return settings.model_copy(update={"rebuild_cache": False, "overwrite": settings.overwrite and not own_output})
 
     def settle_if_ending(self) -> None:
