@@ -9,12 +9,16 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import check_cuda_p2p_ib_support
 
-from ftrun.errors import FtrunError, Stopped
+from ftrun.errors import FtrunError, Stopped, UserError
 from ftrun.ranks.rank import Rank
 from ftrun.settings import Settings
 
 Value = TypeVar("Value")
+NO_PEER_LINKS = {"NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"}  # `accelerate launch` sets them where needed, torchrun does not
+# If DDP drops the last reference to a gloo group, it waits with the GIL held for threads that need it, for ever.
+_KEPT_ALIVE: list[dist.ProcessGroup | None] = []
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ def joined(rank: Rank, settings: Settings, device_type: str) -> Iterator[Group]:
     if not rank.distributed:
         yield Group(device=device)
         return
+    if device_type == "cuda" and not os.environ.keys() >= NO_PEER_LINKS and not check_cuda_p2p_ib_support():
+        raise UserError("NCCL would hang on these RTX 40 cards and driver. Set NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1.")
     store = meet(rank, settings.join_timeout)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
@@ -78,6 +84,7 @@ def joined(rank: Rank, settings: Settings, device_type: str) -> Iterator[Group]:
         world_size=rank.world_size,
         timeout=timedelta(seconds=settings.collective_timeout),
     )
+    _KEPT_ALIVE.append(dist.group.WORLD)
     group = Group(rank.index, rank.world_size, device)
 
     def close() -> None:
