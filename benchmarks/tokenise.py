@@ -42,7 +42,7 @@ def with_ftrun(model: str, rows: Path, cache: Path) -> dict[str, Any]:
     settings = Settings(model_dir=model, dataset_dir=(str(rows),), cache_dir=str(cache), max_seq_len=MAX_SEQ_LEN)
     start = time.perf_counter()
     stats = prepare(settings).stats
-    return {"seconds": time.perf_counter() - start, "tokens": stats["tokens"]}
+    return {"seconds": time.perf_counter() - start, "tokens": stats.tokens}
 
 
 def with_trl(model: str, rows: Path, cache: Path) -> dict[str, Any]:

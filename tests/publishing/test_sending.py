@@ -141,7 +141,7 @@ def test_a_folder_without_a_manifest_is_not_an_output(tmp_path, capsys, command)
 KILLED_AT = """
 import os, sys
 from pathlib import Path
-from ftrun.storage import publish
+from ftrun.publishing import publish
 
 def die_at(moment):
     def hook(event, arguments):

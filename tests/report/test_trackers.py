@@ -183,15 +183,14 @@ def test_the_output_verifies_and_has_its_report(tracked):
 
 FAILURES = """
 import os, pathlib, sys
-from types import SimpleNamespace
 from ftrun.errors import UserError
 from ftrun.settings import Settings
 from ftrun.ranks.group import Group
 from ftrun.report.trackers import tracking
 
 settings = Settings(output_dir=sys.argv[1], trackers="tensorboard,wandb")
-with tracking(settings, "unused", Group(rank=1, size=2)) as callbacks:
-    assert not callbacks and not os.path.exists(sys.argv[1] + "/run")
+with tracking(settings, "unused", Group(rank=1, size=2)) as trackers:
+    assert not trackers and not os.path.exists(sys.argv[1] + "/run")
 try:
     with tracking(settings.model_copy(update={"wandb_project": "no/slash"}), "refused", Group()):
         sys.exit("W&B took a bad name")
@@ -203,11 +202,10 @@ for run_id, steps in (("killed", range(1, 601)), ("killed", range(101, 701)), ("
         [path] = pathlib.Path(sys.argv[1]).rglob("run-killed.wandb")
         os.truncate(path, path.stat().st_size * 2 // 3)
     try:
-        with tracking(settings, run_id, Group()) as callbacks:
+        with tracking(settings, run_id, Group()) as trackers:
             for step in steps:
-                state = SimpleNamespace(global_step=step, is_world_process_zero=True)
-                for callback in callbacks:
-                    callback.on_log(None, state, None, logs={"loss": len(steps)})
+                for track in trackers:
+                    track(step, {"train/loss": len(steps)})
             if run_id == "failing":
                 raise ZeroDivisionError
     except ZeroDivisionError:
