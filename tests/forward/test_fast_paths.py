@@ -277,6 +277,15 @@ def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_length
     assert 0 < counts[0] == counts[-1]
 
 
+def test_a_kernels_error_drops_the_path_and_a_devices_ends_the_run(folders, monkeypatch):
+    built = build(folders("llama"))
+    monkeypatch.setattr(loss_module, "chunked_pass", Mock(side_effect=Exception("out of shared memory")))
+    assert probed(*built) == FAST - {"chunked_loss"}
+    loss_module.chunked_pass.side_effect = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        probed(*built)
+
+
 def test_the_probe_catches_an_unknown_rule_for_logits(folders):
     model, scorer = build(folders("granite"))
     scorer.rule = type(scorer.rule)()

@@ -29,10 +29,19 @@ def test_a_bf16_model_computes_as_its_fp32_copy_does(tmp_path, monkeypatch, arch
     assert model.dtype == torch.bfloat16
 
 
+def test_a_stack_of_experts_is_widened_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(rounding, "WIDENED_AT_ONCE", 50)
+    rows, experts = torch.randn(3, 2, 5), torch.randn(3, 5, 7).bfloat16()
+    with torch.profiler.profile(record_shapes=True) as profile, rounding.Widening():
+        found = torch.bmm(rows, experts)
+    torch.testing.assert_close(found, rows @ experts.float())
+    assert {tuple(event.input_shapes[0]) for event in profile.events() if event.name == "aten::_to_copy"} == {(5, 7)}
+
+
 @pytest.mark.launch
 def test_tf32_is_read_whichever_way_it_was_set():
     script = """import torch
-from ftrun.rounding import uses_tf32
+from ftrun.model.rounding import uses_tf32
 cuda = torch.device("cuda")
 assert not uses_tf32(cuda)
 torch.backends.fp32_precision = "tf32"

@@ -32,13 +32,16 @@ def compile_layers(model: Any, options: TrainerOptions, plan: Plan) -> bool:
     backend = options.torch_compile_backend or (launcher_backend if launcher_backend != "no" else None)
     if not (options.torch_compile or backend or options.torch_compile_mode):
         return False
+    mode = options.torch_compile_mode or os.environ.get("ACCELERATE_DYNAMO_MODE")
+    if launcher_backend != "no":
+        console.say("Of the launcher's dynamo_config only the backend and mode apply, to each layer's norms and MLP.")
     if plan.engine == "deepspeed":
         console.warn("the model is not compiled: ZeRO-3 gathers weights in hooks that torch.compile cannot follow.")
         return False
     for layer in decoder_layers(language_model(model)):
         for part in filter(works_on_single_tokens, layer.children()):
             # The layers share one compiled graph for each kind of part, with the number of tokens left open.
-            part.compile(dynamic=True, backend=backend or "inductor", mode=options.torch_compile_mode)
+            part.compile(dynamic=True, backend=backend or "inductor", mode=mode)
     return True
 
 

@@ -16,13 +16,11 @@ from ftrun.forward.batches import FILLER, MicroBatch, Tokens, collate
 from ftrun.forward.loss import ChunkedLoss, LogitRule
 from ftrun.model.rounding import fp32_arithmetic
 
-# How a model objects to being called in a way that its code does not expect.
-MODEL_ERRORS = (TypeError, AttributeError, ValueError, IndexError, RuntimeError, AssertionError)
-
 
 def must_end_run(problem: Exception) -> bool:
-    """These strike one rank alone, so the ranks could not go on in step."""
-    return isinstance(problem, torch.OutOfMemoryError | torch.distributed.DistError)
+    """A model that objects to a call does so on every rank. These strike one, so the ranks could not go on in step."""
+    of_device = isinstance(problem, torch.OutOfMemoryError | torch.AcceleratorError | torch.distributed.DistError)
+    return of_device or "CUDA error" in str(problem)
 
 
 class FastPath(ABC):

@@ -8,7 +8,7 @@ import torch
 from ftrun import console
 from ftrun.forward.batches import Tokens
 from ftrun.forward.fast_paths import FAST_PATHS
-from ftrun.forward.scorer import MODEL_ERRORS, FastPath, Scorer, must_end_run
+from ftrun.forward.scorer import FastPath, Scorer, must_end_run
 from ftrun.model.rounding import NOISE_MARGIN, distance, rounding_noise
 from ftrun.ranks.group import Group
 
@@ -29,7 +29,7 @@ def choose_paths(
         with scorer.using(paths):
             try:
                 difference = distance(token_losses(examples), expected)
-            except MODEL_ERRORS as problem:
+            except Exception as problem:  # a model's code and its kernels have their own kinds
                 if must_end_run(problem):
                     raise
                 return f"the fast path failed on this model ({type(problem).__name__}: {problem})"

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 HALF = (torch.bfloat16, torch.float16)
 # Two computations that both round differ by about the measured noise. A sound one stays within this many times it.
 NOISE_MARGIN = 3.0
-# Elements of a matrix that are widened at once. An output head in fp32 would take gigabytes.
+# Elements of a weight that are widened at once. An output head or a stack of experts in fp32 would take gigabytes.
 WIDENED_AT_ONCE = 2**26
 
 
@@ -54,6 +54,8 @@ class Widening(TorchDispatchMode):
             if func is torch.ops.aten.mm.default and args[1].numel() > WIDENED_AT_ONCE:
                 pieces = args[1].split(max(1, WIDENED_AT_ONCE // len(args[1])), dim=1)
                 return torch.cat([args[0].float() @ piece.float() for piece in pieces], dim=1)
+            if func is torch.ops.aten.bmm.default and args[1].numel() > WIDENED_AT_ONCE:
+                return torch.stack([rows.float() @ matrix.float() for rows, matrix in zip(*args, strict=True)])
             args = [arg.float() if isinstance(arg, torch.Tensor) and arg.dtype in HALF else arg for arg in args]
         return func(*args, **kwargs or {})
 

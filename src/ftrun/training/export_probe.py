@@ -12,7 +12,7 @@ from ftrun.data import Examples
 from ftrun.data.schemas import IGNORED
 from ftrun.export import Probe
 from ftrun.forward.batches import Tokens
-from ftrun.forward.scorer import MODEL_ERRORS, must_end_run
+from ftrun.forward.scorer import must_end_run
 from ftrun.model.rounding import rounding_noise, stock_losses
 from ftrun.training.passes import Passes
 
@@ -52,7 +52,7 @@ def measure_probe(train: Examples, passes: Passes, stored_dtype: torch.dtype) ->
     arithmetic = torch.float32
     try:
         losses = score(arithmetic)
-    except MODEL_ERRORS as problem:
+    except Exception as problem:  # a model's code and its kernels have their own kinds
         if must_end_run(problem) or scorer.dtype == torch.float32:
             raise
         console.warn(f"the export is checked in 16 bits, less sharply: this model does not run in fp32 ({problem}).")

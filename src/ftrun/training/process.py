@@ -1,11 +1,11 @@
 """Settings of a rank's whole process: TF32, the allocator, determinism and the libraries' logging."""
 
 import ctypes
-import os
 import sys
 
 import torch
 import transformers
+from accelerate.utils import parse_flag_from_env, set_numa_affinity
 
 from ftrun.errors import UserError
 from ftrun.ranks.rank import Rank
@@ -25,9 +25,7 @@ def tune_process(settings: Settings, rank: Rank, device: torch.device) -> None:
         torch.backends.cuda.matmul.allow_tf32 = settings.precision != "fp32" if options.tf32 is None else options.tf32
         if options.tf32 is not None:
             torch.backends.cudnn.allow_tf32 = options.tf32
-        if os.environ.get("ACCELERATE_CPU_AFFINITY") == "1":
-            from accelerate.utils import set_numa_affinity
-
+        if parse_flag_from_env("ACCELERATE_CPU_AFFINITY"):
             set_numa_affinity(rank.local_index)
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Or glibc hands each activation back to the kernel, and faults it in again a moment later.
