@@ -1,5 +1,6 @@
 """Starts runs, makes them misbehave, and reads what they left."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -113,6 +114,7 @@ def run_rank(rank, environment, arguments, log):
     if "WORLD_SIZE" in environment:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    gc.freeze()  # as the worker does after its imports; DeepSpeed collects many times as it starts
     with Path(log).open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
