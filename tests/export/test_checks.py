@@ -41,7 +41,7 @@ def with_tensor(trained, change):
 )
 def test_a_faulty_tensor_fails_and_the_earlier_model_stays(base_of, tmp_path, settings, change, message):
     _, trained = train(base_of(), **settings)
-    export_model(replace(trained, probe=None), tmp_path)
+    export_model(replace(trained, reference=None), tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(FtrunError, match=message):
         export_model(with_tensor(trained, change), tmp_path, lambda report: pytest.fail("called after a failure"))
@@ -67,9 +67,9 @@ def test_an_adapter_that_equals_its_start_has_learned_nothing(base_of, tmp_path)
 
 def test_for_qlora_a_different_loss_is_reported(base_of, tmp_path, capsys):
     _, trained = train(base_of(), method="qlora")
-    probe = replace(trained.probe, losses=trained.probe.losses + 1)
-    loss = float(trained.probe.losses.mean())
-    report = export_model(replace(trained, probe=probe), tmp_path)
+    reference = replace(trained.reference, losses=trained.reference.losses + 1)
+    loss = float(trained.reference.losses.mean())
+    report = export_model(replace(trained, reference=reference), tmp_path)
     assert report["probe"]["verdict"] == "quantized"
     assert f"{loss + 1:.4f} as trained and {loss:.4f} as exported" in capsys.readouterr().err
     assert read_json(tmp_path / "train_results.json")["probe_loss_exported"] == pytest.approx(loss, 1e-5)
@@ -81,8 +81,8 @@ def test_rounding_to_the_bases_type_is_told_apart_from_a_fault(base_of, tmp_path
     if method == "full":
         for parameter in live.parameters():
             parameter.data = parameter.data.bfloat16().float()
-        as_stored = stock_losses(live, trained.probe.input_ids, trained.probe.labels)
-        trained = replace(trained, probe=replace(trained.probe, losses_as_stored=as_stored))
+        as_stored = stock_losses(live, trained.reference.input_ids, trained.reference.labels)
+        trained = replace(trained, reference=replace(trained.reference, losses_as_stored=as_stored))
     monkeypatch.setattr("ftrun.export.loss_check.FP32_TOLERANCE", 2e-6)
     assert export_model(trained, tmp_path)["probe"]["verdict"] == "rounded"
     assert "rounding to the base's" in capsys.readouterr().err
@@ -93,7 +93,11 @@ def test_rounding_to_the_bases_type_is_told_apart_from_a_fault(base_of, tmp_path
 def test_without_room_the_comparison_is_skipped_aloud(base_of, tmp_path, capsys):
     _, trained = train(base_of())
     report = export_model(replace(trained, room_to_reload=False), tmp_path)
-    assert report["probe"] == {"trained_loss": trained.probe.losses.mean(), "exported_loss": None, "verdict": "skipped"}
+    assert report["probe"] == {
+        "trained_loss": trained.reference.losses.mean(),
+        "exported_loss": None,
+        "verdict": "skipped",
+    }
     assert "no room" in capsys.readouterr().err
 
 

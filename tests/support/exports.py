@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ftrun.export import Probe, TrainedModel
+from ftrun.export import ReferenceLosses, TrainedModel
 from ftrun.model.format import TrainedFormat
 from ftrun.records import EvaluationLine, RunDescription, StepLine
 from ftrun.settings import Settings
@@ -89,7 +89,9 @@ def train(base, *, new_tokens=(), template=None, size=0.05, lora=None, **setting
             tokenizer_changed=bool(added),
             vocab_size=len(tokenizer),
         ),
-        probe=Probe(input_ids=pad_sequence(rows, batch_first=True), labels=labels, losses=torch.cat(losses)),
+        reference=ReferenceLosses(
+            input_ids=pad_sequence(rows, batch_first=True), labels=labels, losses=torch.cat(losses)
+        ),
         run=RunDescription(
             run_id="run-1",
             identity={"examples": 4, "global_batch_size": 2},

@@ -15,7 +15,7 @@ from ftrun.errors import FtrunError
 from ftrun.export.loading import load_model
 from ftrun.export.shards import Changes
 from ftrun.export.stored import StoredModel
-from ftrun.export.trained import Probe, TrainedModel
+from ftrun.export.trained import ReferenceLosses, TrainedModel
 from ftrun.model.rounding import HALF, NOISE_MARGIN, distance, fp32_arithmetic, stock_losses
 
 # What fp32's own rounding explains: this share of the loss, or of 1 if the loss is smaller.
@@ -28,25 +28,31 @@ def check_loss(
     trained: TrainedModel, base: StoredModel, folder: Path, adapter: Path | None, changes: Changes | None
 ) -> dict[str, Any]:
     """`folder` is the export. It holds `changes` to the base, if any, and `adapter` is the trained one, if any."""
-    probe, settings = trained.probe, trained.settings
-    if probe is None or not trained.room_to_reload:
-        reason = "there is no probe batch" if probe is None else "there is no room to load it again"
+    reference, settings = trained.reference, trained.settings
+    if reference is None or not trained.room_to_reload:
+        reason = "there is no probe batch" if reference is None else "there is no room to load it again"
         console.say(f"The export's loss is not compared with the trained model's: {reason}.")
-        return {"trained_loss": probe and float(probe.losses.mean()), "exported_loss": None, "verdict": "skipped"}
+        return {
+            "trained_loss": reference and float(reference.losses.mean()),
+            "exported_loss": None,
+            "verdict": "skipped",
+        }
 
     def load(weights: Path, on_top: Path | None, dtype: torch.dtype) -> Any:
         return load_model(weights, on_top, settings, device="auto" if torch.cuda.is_available() else "cpu", dtype=dtype)
 
     merged = settings.uses_adapter and settings.save_mode == "merged"
     # A merge loads in its stored type: casting it to training's would round the update, which training did not.
-    dtype = base.dtype if merged and probe.weights_dtype in HALF else probe.weights_dtype
-    alike = dtype == probe.weights_dtype and probe.arithmetic == torch.float32
-    trained_loss = float(probe.losses.mean())
-    tolerance = FP32_TOLERANCE * max(1.0, trained_loss) + probe.noise * (SAME_WEIGHTS_MARGIN if alike else NOISE_MARGIN)
+    dtype = base.dtype if merged and reference.weights_dtype in HALF else reference.weights_dtype
+    alike = dtype == reference.weights_dtype and reference.arithmetic == torch.float32
+    trained_loss = float(reference.losses.mean())
+    tolerance = FP32_TOLERANCE * max(1.0, trained_loss) + reference.noise * (
+        SAME_WEIGHTS_MARGIN if alike else NOISE_MARGIN
+    )
 
     model = load(folder if changes else base.folder, None if merged else adapter, dtype)
-    losses = probe_losses(model, probe)
-    exported_loss, apart = float(losses.mean()), distance(losses, probe.losses)
+    losses = exported_losses(model, reference)
+    exported_loss, apart = float(losses.mean()), distance(losses, reference.losses)
     result = {"trained_loss": trained_loss, "exported_loss": exported_loss, "tolerance": tolerance}
     both = f"{trained_loss:.4f} as trained and {exported_loss:.4f} as exported"
     equal = apart <= tolerance
@@ -56,16 +62,18 @@ def check_loss(
         return result | {"verdict": "equal" if equal else "quantized"}
 
     # Storing weights in 16 bits loses part of a small update, which can look like a fault or make up for one.
-    if probe.losses_as_stored is not None:
-        apart = distance(losses, probe.losses_as_stored)
+    if reference.losses_as_stored is not None:
+        apart = distance(losses, reference.losses_as_stored)
     elif merged and changes and base.dtype in HALF and math.isfinite(apart):
-        if can_undo_rounding(model, changes, probe):
+        if can_undo_rounding(model, changes, reference):
             undo_rounding(model, changes)
-            apart = distance(probe_losses(model, probe), probe.losses)
+            apart = distance(exported_losses(model, reference), reference.losses)
         elif not equal:
             del model
             console.say("The merge's rounding cannot be undone here, so the adapter is checked on the base instead.")
-            apart = distance(probe_losses(load(base.folder, adapter, probe.weights_dtype), probe), probe.losses)
+            apart = distance(
+                exported_losses(load(base.folder, adapter, reference.weights_dtype), reference), reference.losses
+            )
     if not apart <= tolerance:
         how = f"A token's loss differs by {apart:.2g}, and rounding explains {tolerance:.2g}"
         raise FtrunError(
@@ -80,16 +88,16 @@ def check_loss(
     return result | {"verdict": "rounded"}
 
 
-def probe_losses(model: Any, probe: Probe) -> torch.Tensor:
-    in_fp32 = probe.arithmetic == torch.float32
-    with fp32_arithmetic(model) if in_fp32 else torch.autocast(model.device.type, probe.arithmetic):
-        return stock_losses(model, probe.input_ids.to(model.device), probe.labels)
+def exported_losses(model: Any, reference: ReferenceLosses) -> torch.Tensor:
+    in_fp32 = reference.arithmetic == torch.float32
+    with fp32_arithmetic(model) if in_fp32 else torch.autocast(model.device.type, reference.arithmetic):
+        return stock_losses(model, reference.input_ids.to(model.device), reference.labels)
 
 
-def can_undo_rounding(model: Any, changes: Changes, probe: Probe) -> bool:
+def can_undo_rounding(model: Any, changes: Changes, reference: ReferenceLosses) -> bool:
     """PEFT's own merge has rounded already, and weights that were offloaded cannot be parametrized."""
     offloaded = any(parameter.is_meta for parameter in model.parameters())
-    return changes.method == "streamed" and probe.arithmetic == torch.float32 and not offloaded
+    return changes.method == "streamed" and reference.arithmetic == torch.float32 and not offloaded
 
 
 def undo_rounding(model: Any, changes: Changes) -> None:

@@ -106,15 +106,15 @@ def export_model(
         began = time.monotonic()
         if changes:
             tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
-        probe = check_loss(trained, base, staging, adapter, changes)
+        losses = check_loss(trained, base, staging, adapter, changes)
         check_seconds += time.monotonic() - began
-        convert(StagedExport(staging, base.folder, settings, trained, probe["exported_loss"]))
+        convert(StagedExport(staging, base.folder, settings, trained, losses["exported_loss"]))
         report = {
             "save_mode": settings.save_mode,
             "merge": changes.method if changes and settings.save_mode == "merged" else "none",
             "merge_base": settings.merge_base,
             "dtype": str(base.dtype).removeprefix("torch."),
-            "probe": probe,
+            "probe": losses,
             "tensors_checked": tensors,
             "check_seconds": round(check_seconds, 3),
             "bytes": sum(LocalStore(staging).sizes().values()),

@@ -13,7 +13,7 @@ from ftrun.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe:
+class ReferenceLosses:
     """The trained model's loss on each target token of a few examples, for the export to reproduce."""
 
     input_ids: torch.Tensor  # (examples, tokens), padded on the right
@@ -35,7 +35,7 @@ class TrainedModel:
     vocab_rows: int | None = None  # Rows of the embedding, if training grew it.
     tokenizer: Any
     format: TrainedFormat
-    probe: Probe | None = None
+    reference: ReferenceLosses | None = None
     room_to_reload: bool = True
     run: RunDescription
     step: int
@@ -51,4 +51,4 @@ class StagedExport:
     base_folder: Path
     settings: Settings
     trained: TrainedModel | None = None  # None in `ftrun merge`
-    exported_loss: float | None = None  # on the probe's examples, if it was measured
+    exported_loss: float | None = None  # on the reference's examples, if it was measured

@@ -18,10 +18,10 @@ from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
 from ftrun.records import RunDescription, RunRecord
 from ftrun.report.trackers import tracking
-from ftrun.training.export_probe import measure_probe
 from ftrun.training.loop import TrainingLoop
 from ftrun.training.process import tune_process
 from ftrun.training.recorder import Recorder, peak_memory
+from ftrun.training.reference_losses import measure_reference
 from ftrun.training.replies import sample_replies
 from ftrun.training.saver import Saver, require_shared_location
 from ftrun.training.setup import OpenModel, put_on_devices, start_passes
@@ -137,11 +137,11 @@ def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
     samples = [old.model_copy(update={"after": new.reply}) for old, new in zip(progress.samples, replies, strict=False)]
     gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype
     with loop.recorder.timed("export_probe"):
-        probe = measure_probe(job.data.train, loop.passes, gathered_as)
+        reference = measure_reference(job.data.train, loop.passes, gathered_as)
     loop.recorder.update(state="exporting", step=progress.step, peak_bytes=peak_bytes, samples=samples)
     return TrainedModel(
         settings=settings,
-        probe=probe,
+        reference=reference,
         weights=loop.engine.gathered(gathered_as),
         adapter_config=opened.description.adapter_config,
         vocab_rows=opened.description.vocab_rows,

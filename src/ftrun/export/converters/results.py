@@ -46,7 +46,7 @@ def results_of(trained: TrainedModel, exported_loss: float | None) -> dict[str, 
         "initial_eval_loss": before.loss if before else None,
         "eval_loss": after.loss if after else None,
         "eval_perplexity": after.perplexity if after else None,
-        "probe_loss_trained": float(trained.probe.losses.mean()) if trained.probe else None,
+        "probe_loss_trained": float(trained.reference.losses.mean()) if trained.reference else None,
         "probe_loss_exported": exported_loss,
     }
 

@@ -10,7 +10,7 @@ from ftrun import console
 from ftrun.checkpoints.shards import WEIGHTS
 from ftrun.data import Examples
 from ftrun.data.schemas import IGNORED
-from ftrun.export import Probe
+from ftrun.export import ReferenceLosses
 from ftrun.forward.batches import Tokens
 from ftrun.forward.scorer import must_end_run
 from ftrun.model.rounding import rounding_noise, stock_losses
@@ -30,7 +30,7 @@ def short_examples(train: Examples) -> list[Tokens]:
     return examples
 
 
-def measure_probe(train: Examples, passes: Passes, stored_dtype: torch.dtype) -> Probe:
+def measure_reference(train: Examples, passes: Passes, stored_dtype: torch.dtype) -> ReferenceLosses:
     """Every rank must call this. It leaves the trained weights rounded to `stored_dtype`."""
     engine, scorer, examples = passes.engine, passes.scorer, short_examples(train)
     input_ids, labels = (
@@ -66,7 +66,7 @@ def measure_probe(train: Examples, passes: Passes, stored_dtype: torch.dtype) ->
             values.copy_(values.to(stored_dtype))
         engine.loaded()
         losses_as_stored = score(arithmetic)
-    return Probe(
+    return ReferenceLosses(
         input_ids=input_ids,
         labels=labels,
         losses=losses,
