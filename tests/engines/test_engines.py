@@ -114,6 +114,20 @@ def test_defaults_train_any_model(job, tmp_path, architecture, precision):
     assert not [name for name in load_file(output / "adapter/adapter_model.safetensors") if ".experts." in name]
 
 
+@pytest.mark.parametrize("profile", ["ddp", "fsdp"])
+def test_a_vision_tower_that_never_runs_is_left_as_it_was(job, tmp_path, profile):
+    text = tiny.SIZES | {"head_dim": 16, "vocab_size": len(tiny.make_tokenizer())}
+    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = tiny.make_model(tmp_path / "model", "gemma3", text_config=text, vision_config=vision)
+    settings = job | {"model_dir": model, "method": "full", "precision": "bf16", "weight_decay": 0}
+    workers(2, **settings, profile=profile, output_dir=(output := tmp_path / "out"))
+    assert_engine(output, profile, 2)
+    assert record_of(output)["plan"]["keep_gathered"] == (profile == "fsdp")
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, output))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert changed and all("language_model" in name for name in changed)
+
+
 def test_the_routers_loss_counts_only_when_asked_for(job, tmp_path):
     settings = job | {"method": "full", "model_dir": tiny.make_model(tmp_path / "model", "mixtral"), "epochs": 1}
     workers(**settings, output_dir=tmp_path / "off")

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from ftrun.checkpoints.shards import WEIGHTS, Shard
 from ftrun.engines.engine import Engine, local
 from ftrun.engines.older_fsdp import fully_shard
+from ftrun.model.layers import language_model
 from ftrun.model.opening import DTYPES
 from ftrun.planning.plan import Plan
 from ftrun.ranks.mesh import Mesh
@@ -26,6 +27,7 @@ class FsdpEngine(Engine):
         super().__init__(model, settings, plan, mesh)
         self.device_mesh = mesh.device_mesh()
         self.blocks: list[FSDPModule] = []
+        self.run_on_text = {model, *language_model(model).modules()}
 
     def shard(self, block: nn.Module) -> None:
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true") != "false" and not self.plan.keep_gathered
@@ -42,8 +44,10 @@ class FsdpEngine(Engine):
     def micro_batch(self, *, last: bool) -> Iterator[None]:
         # Putting off the reduction keeps whole gradients, so it is done only where the plan found room.
         for block in self.blocks:
-            block.set_requires_gradient_sync(last or not self.plan.keep_gathered, recurse=False)
-            block.set_reshard_after_backward(last or not self.plan.keep_gathered, recurse=False)
+            # FSDP fails on a reduction that is put off for a block that never ran, such as a vision tower's.
+            reduce = last or not self.plan.keep_gathered or block not in self.run_on_text
+            block.set_requires_gradient_sync(reduce, recurse=False)
+            block.set_reshard_after_backward(reduce, recurse=False)
         yield
 
     def release(self) -> None:
