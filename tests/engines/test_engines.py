@@ -196,6 +196,9 @@ def test_fp16_stays_near_fp32(job, tmp_path, in_fp32, profile, ranks):
     assert_engine(tmp_path, profile, ranks)
     losses, exact = ([line["loss"] for line in metrics_of(output)] for output in (tmp_path, in_fp32["lora"]))
     assert losses == pytest.approx(exact, abs=0.1)
+    skipped = sum(line["grad_norm"] is None for line in metrics_of(tmp_path))
+    saved = json.loads((tmp_path / "checkpoints/step-00000006/complete.json").read_text())
+    assert (saved["loss_scale"], saved["optimizer_steps"]) == (2.0 ** (16 - skipped), 6 - skipped)
     assert record_of(tmp_path)["dtypes"]["compute"] == ["fp16"]
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from ftrun.errors import FtrunError
 from ftrun.export import export_model, lora
-from support import real, tiny
+from support import exports, real, tiny
 from support.runs import assert_engine, faults, record_of, workers
 
 pytestmark = pytest.mark.launch
@@ -73,3 +73,21 @@ def test_a_wrong_base_is_caught(trained, tmp_path):
     save_file(near, base / "model.safetensors", {"format": "pt"})
     with pytest.raises(FtrunError, match=WRONG):
         export_model(with_settings(trained, model_dir=str(base)), tmp_path / "out")
+
+
+def test_a_model_that_cannot_compute_in_fp32_is_compared_in_bf16_and_says_so(job, tmp_path):
+    sizes = {"lru_width": 64, "head_dim": 16, "block_types": ["recurrent", "attention"]}
+    model = tiny.make_model(tmp_path / "base", "recurrent_gemma", dtype="bfloat16", **sizes)
+    settings = job | {"model_dir": model, "method": "lora", "precision": "bf16", "save_mode": "adapter"}
+    assert "the export is checked in 16 bits" in workers(**settings, output_dir=tmp_path / "out").output
+    assert record_of(tmp_path / "out")["export"]["probe"]["verdict"] == "equal"
+
+
+def test_where_peft_merges_and_rounds_the_adapter_is_checked_on_the_base(job, tmp_path):
+    model = tiny.make_model(tmp_path / "base", dtype="bfloat16", initializer_range=0.5)
+    exports.with_adapter(exports.load(model), use_dora=True).save_pretrained(tmp_path / "dora")
+    settings = job | {"model_dir": model, "method": "lora", "init_adapter": tmp_path / "dora", "learning_rate": 1e-3}
+    result = workers(2, **settings, profile="zero3", output_dir=tmp_path / "out")
+    assert_engine(tmp_path / "out", "zero3", 2)
+    assert "the adapter is checked on the base instead" in result.output
+    assert record_of(tmp_path / "out")["export"]["probe"]["verdict"] == "rounded"
