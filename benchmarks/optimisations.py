@@ -102,7 +102,9 @@ def main() -> None:
         rows = write_sample(arguments.model, arguments.dataset, 1, arguments.examples, 0, Path(scratch))["dataset_dir"]
 
         def run(case: str, off: list[str], **given: Any) -> dict[str, Any]:
-            return measure(case, arguments.model, rows, arguments.examples, off, scratch, **given)
+            return measure(
+                case, arguments.model, rows, arguments.examples, off, scratch, precision=arguments.precision, **given
+            )
 
         print("| case | with | real tokens/s, median (range) | adds |\n|---|---|---|---|")
         for case in arguments.cases:

@@ -41,7 +41,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             size = EXAMPLES_A_RANK * CASES[case].get("num_processes", 1)
             rows = write_sample(arguments.model, arguments.dataset, 1, size, 0, Path(scratch))["dataset_dir"]
-            settings = settings_for(case, arguments.model, dataset_dir=rows, global_batch_size=size, rebuild_cache=True)
+            settings = settings_for(
+                case,
+                arguments.model,
+                dataset_dir=rows,
+                global_batch_size=size,
+                rebuild_cache=True,
+                precision=arguments.precision,
+            )
             plan = make_plan(settings, detect_hardware(), prepare(settings).train.lengths)
             runs: dict[object, list[tuple[float, ...]]] = {time_ftrun: [], time_trl: []}
             for _ in range(arguments.repeats):

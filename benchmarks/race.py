@@ -39,6 +39,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dataset", required=True, help="anything that DATASET_DIR takes")
+    parser.add_argument("--precision", default="auto", help="auto differs between CPUs")
     parser.add_argument("--repeats", type=int, default=3)
     return parser
 

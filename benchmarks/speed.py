@@ -93,7 +93,9 @@ def compare(case: str, arguments: argparse.Namespace, scratch: Path) -> bool:
     """Prints the case's rows. False if ftrun and TRL did not learn the same."""
     size = EXAMPLES_A_RANK * CASES[case].get("num_processes", 1)
     files = write_sample(arguments.model, arguments.dataset, arguments.steps, size, arguments.held_out, scratch)
-    settings = settings_for(case, arguments.model, **files, micro_batch_tokens=arguments.micro_batch_tokens)
+    settings = settings_for(
+        case, arguments.model, **files, micro_batch_tokens=arguments.micro_batch_tokens, precision=arguments.precision
+    )
     examples = prepare(settings).train
     plan = make_plan(settings, detect_hardware(), examples.lengths)
     rate = matmul_rate(plan)
