@@ -150,7 +150,7 @@ def test_a_value_that_is_not_finite_stops_the_merge(base_of, tmp_path, capsys, d
     ("other", "change", "message"),
     [
         ({"hidden_size": 32}, None, "does not fit"),
-        ({"num_hidden_layers": 1}, None, "no place for"),
+        ({"num_hidden_layers": 1}, None, "unexpected adapter keys"),
         ({"num_hidden_layers": 3}, None, "layers.2"),
         ({}, lambda tensors, name: tensors.pop(name), "is damaged"),
         ({}, lambda tensors, name: tensors.clear(), "is empty"),

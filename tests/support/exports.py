@@ -18,8 +18,9 @@ IDS = [[1, 40, 41, 270, 280, 2, 1, 300, 301, 2], [1, 90, 2, 1, 265, 266, 267, 2]
 
 
 def load(folder, **options):
-    """With plain transformers, which must find every weight and nothing else."""
+    """With plain transformers, which must find every weight and nothing else but a tower."""
     model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not key.startswith(("vision_", "multi_modal"))]
     assert not any(info.values()), info
     return model.eval()
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
@@ -29,6 +30,33 @@ ARCHITECTURES = {
     "mixtral": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
 }
+DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_value_heads": 4}
+DELTA_NET["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+QWEN_TOWER["num_position_embeddings"] = 16
+TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+TOWER |= {"image_size": 28, "patch_size": 14}
+# Multimodal models: the language model's options, and the vision tower's.
+WRAPPERS = {
+    "qwen3_5": (DELTA_NET, QWEN_TOWER),
+    "qwen3_5_moe": (DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32}, QWEN_TOWER),
+    "qwen4": (
+        DELTA_NET | {"num_hidden_layers": 4, "layer_types": None, "hc_lowrank": 16, "indexer_head_dim": 32},
+        QWEN_TOWER,
+    ),
+    # Its language model is nested otherwise, and its tower's layers are named as the language model's are.
+    "llama4": (
+        {"head_dim": 16, "intermediate_size_mlp": 128, "num_local_experts": 2},
+        TOWER | {"intermediate_size": 128, "vision_output_dim": 32, "projector_input_dim": 32},
+    ),
+    "mistral3": ({"head_dim": 16, "model_type": "mistral"}, TOWER | {"model_type": "pixtral", "head_dim": 16}),
+    "qwen3_vl": (
+        {"head_dim": 16, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
+}
 
 
 def make_tokenizer(chat_template=CHATML):
@@ -53,7 +81,7 @@ def make_tokenizer(chat_template=CHATML):
 def make_model(folder, architecture="llama", dtype="float32", chat_template=CHATML, **overrides):
     """Save a random model and its tokenizer in `folder`, and return the folder."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     tokenizer = make_tokenizer(chat_template)
     ids = {
@@ -62,8 +90,13 @@ def make_model(folder, architecture="llama", dtype="float32", chat_template=CHAT
         "pad_token_id": tokenizer.pad_token_id,
     }
     options = {"vocab_size": len(tokenizer)} | ids | ARCHITECTURES.get(architecture, SIZES) | overrides
+    loader = AutoModelForCausalLM
+    if architecture in WRAPPERS:
+        loader, (text, tower) = AutoModelForImageTextToText, deepcopy(WRAPPERS[architecture])
+        tied = {"tie_word_embeddings": options.get("tie_word_embeddings", False)}
+        options = {"text_config": options | text | tied, "vision_config": tower} | tied
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **options))
+    model = loader.from_config(AutoConfig.for_model(architecture, **options))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import torch
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, GenerationConfig, TextStreamer
 
 from ftrun import console
 from ftrun.errors import UserError
 from ftrun.export.architecture import skeleton_of
-from ftrun.export.loading import load_model
+from ftrun.export.loading import load_base, with_adapter
+from ftrun.export.merge import base_for, read_adapter, rows_needed
 from ftrun.export.merge_alone import named_base
-from ftrun.export.metadata import as_list, read_object
+from ftrun.export.metadata import GENERATION, as_list, read_object
 from ftrun.model import hub_kernels
 from ftrun.model.files import fetch, load_part, model_folder
 from ftrun.publishing.manifest import JOURNAL
@@ -40,7 +41,12 @@ class ChatSession:
         device, dtype = ("auto", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
         if settings.hub_kernels:
             hub_kernels.require(skeleton_of(weights, settings), "cpu" if device == "cpu" else "cuda")
-        self.model = load_model(weights, adapter, settings, device=device, dtype=dtype)
+        stored = base_for(adapter, settings) if adapter else None
+        self.model = load_base(weights, settings, served=bool(stored and stored.served), device_map=device, dtype=dtype)
+        if adapter and stored:
+            if (adapter / GENERATION).is_file():
+                self.model.generation_config = GenerationConfig.from_pretrained(adapter)
+            self.model = with_adapter(self.model, adapter, rows_needed(stored, *read_adapter(adapter)))
         self.messages: list[dict[str, str]] = []
         if not self.tokenizer.chat_template:
             console.say(f"{location} has no chat template, so it continues each text as it is.")

@@ -10,7 +10,9 @@ from typing import Any, Self
 
 import torch
 
+from ftrun.model.classes import build_skeleton
 from ftrun.model.files import load_part
+from ftrun.model.layers import language_model
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import TensorSpec
 
@@ -72,12 +74,12 @@ class PlainArchitecture(Architecture):
 class BuiltArchitecture(Architecture):
     """From the model built without weights, with stored names matched as `from_pretrained` matches them."""
 
-    def __init__(self, folder: Path, settings: Settings, specs: Mapping[str, TensorSpec]) -> None:
+    def __init__(self, model: Any, specs: Mapping[str, TensorSpec]) -> None:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.pytorch_utils import Conv1D
 
-        self.skeleton = model = skeleton_of(folder, settings)
+        self.skeleton = model
         parameters = dict(model.named_parameters(remove_duplicate=False))
         self.shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -111,6 +113,11 @@ class BuiltArchitecture(Architecture):
         if not getattr(model.config, "quantization_config", None):
             for group in self.groups:  # one stored tensor may be split into several parameters
                 group.parameters = list(self.to_parameters(group, lambda stored: meta_tensor(specs[stored])))
+        if "text_config" in model.config.sub_configs:  # some copies of a multimodal model lack the towers
+            kept = {parameter for part in (language_model(model), *layers) for parameter in part.parameters()}
+            kept |= {parameters[name] for group in self.groups for name in group.parameters}
+            self.shapes = {name: shape for name, shape in self.shapes.items() if parameters[name] in kept}
+            self.tied = {name: first for name, first in self.tied.items() if name in self.shapes}
 
     def to_parameters(self, group: TensorGroup, read: Read) -> dict[str, torch.Tensor]:
         if group.converter is None:
@@ -139,12 +146,10 @@ class BuiltArchitecture(Architecture):
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def skeleton_of(folder: Path, settings: Settings) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def skeleton_of(folder: Path, settings: Settings, *, served: bool = False) -> Any:
+    from transformers import AutoConfig
 
-    config = load_part(AutoConfig, folder, settings, "config")
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    return build_skeleton(load_part(AutoConfig, folder, settings, "config"), settings, served=served)
 
 
 def meta_tensor(spec: TensorSpec) -> torch.Tensor:

@@ -13,6 +13,16 @@ from ftrun.export.shards import Changes, is_finite
 from ftrun.export.stored import StoredModel
 from ftrun.export.trained import TrainedModel
 from ftrun.model.files import init_adapter_folder, model_folder
+from ftrun.model.renaming import Renaming, cannot_serve
+from ftrun.settings import Settings
+
+
+def require_servable(base: StoredModel, settings: Settings) -> None:
+    """A text-only class may read files that the wrapper cannot."""
+    if missing := [name for name in base.shapes if base.stored_as(name) is None]:
+        text = StoredModel(base.folder, settings)
+        if all(map(text.stored_as, text.shapes)):  # else opening the model says what it lacks
+            raise cannot_serve(settings, f"finds no {missing[0]} in its files")
 
 
 def check_weights(exported: StoredModel, base: StoredModel, changes: Changes, trained: TrainedModel) -> int:
@@ -43,17 +53,23 @@ def check_finite(model: StoredModel) -> None:
 
 
 def check_adapter(folder: Path, trained: TrainedModel) -> int:
-    """PEFT builds the adapter that the config describes, without weights; the file must hold just that."""
+    """PEFT builds the config's adapter on the served class, without weights; the file must hold just that."""
     from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
 
     _, weights = read_adapter(folder)
-    skeleton = skeleton_of(model_folder(trained.settings), trained.settings)
+    skeleton = skeleton_of(model_folder(trained.settings), trained.settings, served=True)
     if trained.vocab_rows:
         skeleton.resize_token_embeddings(trained.vocab_rows, mean_resizing=False)
     config = PeftConfig.from_pretrained(folder)
     config.init_lora_weights, config.base_model_name_or_path = True, None
     on_meta = get_peft_model(skeleton, config, low_cpu_mem_usage=True)
-    for name, expected in get_peft_model_state_dict(on_meta, save_embedding_layers=False).items():
+    used = get_peft_model_state_dict(on_meta, save_embedding_layers=False)
+    if unused := [name for name in weights if name not in used]:
+        raise FtrunError(
+            f"{type(skeleton).__name__}, which serves the model, would not use {len(unused)} of the adapter's "
+            f"{len(weights)} tensors, such as {unused[0]}."
+        )
+    for name, expected in used.items():
         if name not in weights:
             raise FtrunError(f"the exported adapter lacks {name}.")
         if weights[name].shape != expected.shape:
@@ -70,6 +86,8 @@ def check_adapter(folder: Path, trained: TrainedModel) -> int:
 def _adapter_has_moved(weights: Mapping[str, torch.Tensor], trained: TrainedModel) -> bool:
     if folder := init_adapter_folder(trained.settings):
         _, start = read_adapter(folder)
+        if renaming := Renaming.to_wrapper(trained.settings):
+            start = renaming.tensors(start)
         return any(name not in start or not start[name].to(now.dtype).equal(now) for name, now in weights.items())
     # One factor of a new adapter starts at zero.
     return any(tensor.any() for name, tensor in weights.items() if name.endswith(("lora_B.weight", "embedding_A")))

@@ -3,28 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from ftrun.export.merge import read_adapter, rows_needed
-from ftrun.export.metadata import GENERATION
-from ftrun.export.stored import StoredModel
+from ftrun.errors import UserError
+from ftrun.model.classes import auto_class
+from ftrun.model.files import load_part
 from ftrun.settings import Settings
 
 
-def load_model(base: Path, adapter: Path | None, settings: Settings, *, device: str, dtype: Any) -> Any:
-    from transformers import AutoModelForCausalLM, GenerationConfig
+def load_base(folder: Path, settings: Settings, *, served: bool, **options: Any) -> Any:
+    from transformers import AutoConfig
 
-    model = AutoModelForCausalLM.from_pretrained(
-        base, dtype=dtype, device_map=device, trust_remote_code=settings.trust_remote_code
-    )
-    if adapter is not None:
-        from peft import PeftModel
+    loader = auto_class(load_part(AutoConfig, folder, settings, "config"), served=served)
+    return loader.from_pretrained(folder, trust_remote_code=settings.trust_remote_code, **options).eval()
 
-        rows = rows_needed(StoredModel(base, settings, quick=True), *read_adapter(adapter))
-        if rows != len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(rows)
-        if (adapter / GENERATION).is_file():
-            model.generation_config = GenerationConfig.from_pretrained(adapter)
-        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    return model.eval()
+
+def with_adapter(model: Any, adapter: Path, vocab_rows: int) -> Any:
+    """Left to itself, PEFT only warns of a tensor that is missing or has no place."""
+    from peft import PeftModel
+
+    if vocab_rows != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(vocab_rows)
+    try:
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu", strict_adapter_check="error").eval()
+    except (ValueError, RuntimeError, KeyError) as problem:
+        reason = " ".join(str(problem).split())[:300]
+        raise UserError(f"the adapter in {adapter} does not fit {type(model).__name__}: {reason}") from None
 
 
 def quiet_libraries() -> None:

@@ -108,11 +108,12 @@ def read_edits(config: AdapterConfig, weights: Mapping[str, torch.Tensor], base:
 
 def _require_every_target(config: AdapterConfig, base: StoredModel, edited: set[str]) -> None:
     """An adapter that has lost layers, or is for a shallower model, would otherwise merge without a word."""
-    targets = config.get("target_modules")
-    if not isinstance(targets, list) or config.get("layers_to_transform") is not None or config.get("exclude_modules"):
+    targets, excluded = config.get("target_modules"), config.get("exclude_modules") or ""
+    if not isinstance(targets, list) or config.get("layers_to_transform") is not None or not isinstance(excluded, str):
         return
     endings = tuple(f".{target}.weight" for target in targets)
-    if untouched := [name for name in base.shapes if f".{name}".endswith(endings) and name not in edited]:
+    untouched = [name for name in base.shapes if f".{name}".endswith(endings) and name not in edited]
+    if untouched := [name for name in untouched if not re.fullmatch(excluded, name.removesuffix(".weight"))]:
         raise CannotStream(f"the adapter targets {untouched[0]} but holds nothing for it")
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from ftrun import console
 from ftrun.errors import FtrunError
-from ftrun.export.loading import load_model
+from ftrun.export.loading import load_base, with_adapter
 from ftrun.export.shards import Changes
 from ftrun.export.stored import StoredModel
 from ftrun.export.trained import ReferenceLosses, TrainedModel
@@ -39,7 +39,9 @@ def check_loss(
         }
 
     def load(weights: Path, on_top: Path | None, dtype: torch.dtype) -> Any:
-        return load_model(weights, on_top, settings, device="auto" if torch.cuda.is_available() else "cpu", dtype=dtype)
+        device = "auto" if torch.cuda.is_available() else "cpu"
+        model = load_base(weights, settings, served=True, device_map=device, dtype=dtype)
+        return with_adapter(model, on_top, trained.vocab_rows or base.vocab_rows) if on_top else model
 
     merged = settings.uses_adapter and settings.save_mode == "merged"
     # A merge loads in its stored type: casting it to training's would round the update, which training did not.

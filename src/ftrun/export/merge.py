@@ -1,6 +1,5 @@
 """Merges an adapter into its base: tensor by tensor where it can, else through PEFT."""
 
-import warnings
 from pathlib import Path
 
 import torch
@@ -8,10 +7,13 @@ import torch
 from ftrun import console
 from ftrun.errors import FtrunError, UserError
 from ftrun.export.architecture import skeleton_of
+from ftrun.export.loading import load_base, with_adapter
 from ftrun.export.lora import AdapterConfig, CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
+from ftrun.model.files import model_folder
 from ftrun.model.layers import linear_layers
+from ftrun.model.renaming import Renaming
 from ftrun.settings import Settings
 from ftrun.storage.files import read_json
 
@@ -25,6 +27,13 @@ def read_adapter(folder: Path) -> tuple[AdapterConfig, dict[str, torch.Tensor]]:
     return read_json(folder / "adapter_config.json"), {name: files.read(name) for name in files}
 
 
+def base_for(adapter: Path, settings: Settings) -> StoredModel:
+    """The base as the class that the adapter was saved for: the served one, unless it has a text-only one's names."""
+    renaming = Renaming.to_wrapper(settings)
+    text_only = renaming and renaming.applies_to(TensorFiles(adapter, ADAPTER_FILES))
+    return StoredModel(model_folder(settings), settings, served=not text_only, quick=True)
+
+
 def merged(base: StoredModel, adapter: Path, settings: Settings, vocab_rows: int | None = None) -> Changes:
     config, weights = read_adapter(adapter)
     rows = vocab_rows or rows_needed(base, config, weights)
@@ -34,7 +43,7 @@ def merged(base: StoredModel, adapter: Path, settings: Settings, vocab_rows: int
         edits = read_edits(config, weights, base)
     except CannotStream as reason:
         console.warn(f"{reason}, so PEFT merges it, with the whole model in memory.")
-        return _merged_by_peft(StoredModel(base.folder, settings), adapter, settings, rows)
+        return _merged_by_peft(StoredModel(base.folder, settings, served=base.served), adapter, settings, rows)
     return edited(base, edits, rows, settings if settings.merge_base == "dequantized" else None)
 
 
@@ -54,7 +63,7 @@ def rows_needed(base: StoredModel, config: AdapterConfig, weights: dict[str, tor
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
     """The base with `rows` tokens and the edits; with `quantized_as`, linear weights go through 4 bits first."""
     resized = base.vocabulary if rows != base.vocab_rows else []
-    linears = linear_layers(skeleton_of(base.folder, quantized_as)) if quantized_as else ()
+    linears = linear_layers(skeleton_of(base.folder, quantized_as, served=base.served)) if quantized_as else ()
     quantized = {f"{name}.weight" for name in linears}
 
     def value(name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -96,30 +105,18 @@ def _through_4_bits(weight: torch.Tensor, settings: Settings, *, transposed: boo
 
 
 def _merged_by_peft(base: StoredModel, adapter: Path, settings: Settings, rows: int) -> Changes:
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(
-        base.folder, dtype=base.dtype, trust_remote_code=settings.trust_remote_code
-    )
+    model = load_base(base.folder, settings, served=base.served, dtype=base.dtype)
     if base.quantization:
         model.dequantize()
     elif settings.merge_base == "dequantized":
         dequantized = edited(base, {}, base.vocab_rows, settings)
         for name in dequantized.names:
             model.get_parameter(name).data = dequantized.value(name, base.dtype)
-    if rows != base.vocab_rows:
-        model.resize_token_embeddings(rows)
     try:
-        with warnings.catch_warnings():
-            # PEFT only warns, and merges the rest.
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            wrapped = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        if unused := wrapped.load_adapter(adapter, "default", torch_device="cpu").unexpected_keys:
-            raise ValueError(f"the model has no place for {unused[0]}")
-        model = wrapped.merge_and_unload(safe_merge=True)
-    except (ValueError, RuntimeError, AttributeError, NotImplementedError, UserWarning) as problem:
+        model = with_adapter(model, adapter, rows).merge_and_unload(safe_merge=True)
+    except (ValueError, RuntimeError, AttributeError, NotImplementedError) as problem:
         kind = FtrunError if "NaN" in str(problem) else UserError
         reason = " ".join(str(problem).split())[:300]
         raise kind(f"PEFT cannot merge this adapter into {settings.model_dir}: {reason}") from None
-    return given_weights(base, {name: p.detach() for name, p in model.named_parameters()}, rows, "peft")
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters() if name in base.shapes}
+    return given_weights(base, weights, rows, "peft")

@@ -7,13 +7,14 @@ from ftrun import console
 from ftrun.errors import UserError
 from ftrun.export.checks import check_shapes
 from ftrun.export.converters import convert
-from ftrun.export.merge import ADAPTER_FILES, merged
+from ftrun.export.merge import ADAPTER_FILES, base_for, merged
 from ftrun.export.metadata import GENERATION, read_object, write_generation_config
 from ftrun.export.pipeline import commit, require_plain_weights, require_room, write_weights
 from ftrun.export.stored import StoredModel
 from ftrun.export.tokenizer_files import COMPANION_FILES, TOKENIZER_FILES, copy_companions, copy_files
 from ftrun.export.trained import StagedExport
-from ftrun.model.files import fetch, load_part, model_folder
+from ftrun.model.files import fetch, load_part
+from ftrun.model.renaming import wrapper_of
 from ftrun.publishing import check_destination, deliver
 from ftrun.publishing.replacing import staged, written_by_ftrun
 from ftrun.publishing.sending import require_apart
@@ -44,7 +45,7 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
     identity = " ".join([settings.model_dir, settings.merge_base, *map(sha256_of, files)])
     run_id = "merge-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
     check_destination(settings, ours=run_id in written_by_ftrun(store_at(settings.output_dir)).values())
-    base = StoredModel(model_folder(settings), settings, quick=True)
+    base = base_for(adapter, settings)
     require_plain_weights(base, settings)
 
     with staged(settings.local_output) as staging:
@@ -52,8 +53,8 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
         changes = merged(base, adapter, settings)
         _write_tokenizer_and_generation(base.folder, adapter, staging, settings, changes.vocab_rows)
         digests = write_weights(base, changes, staging, settings, {})
-        check_shapes(StoredModel(staging, settings, quick=True))
-        convert(StagedExport(staging, base.folder, settings))
+        check_shapes(StoredModel(staging, settings, served=base.served, quick=True))
+        convert(StagedExport(staging, base.folder, settings, wrapper=wrapper_of(settings)))
         commit(staging, run_id, None, digests, {})
     deliver(settings)
 

@@ -21,6 +21,7 @@ from ftrun.export.tokenizer_files import changed_token_ids, write_tokenizer
 from ftrun.export.trained import StagedExport, TrainedModel
 from ftrun.model.files import model_folder
 from ftrun.model.format import TrainedFormat
+from ftrun.model.renaming import Renaming, wrapper_of
 from ftrun.publishing.manifest import FORMAT_VERSION, MANIFEST, RUN_RECORDS, FileEntry, Manifest, file_entries
 from ftrun.publishing.replacing import STAGING, staged
 from ftrun.settings import Settings, is_s3
@@ -37,7 +38,9 @@ def preflight(settings: Settings, tokenizer: Any, format: TrainedFormat) -> None
         for name, alone in _tokenizer_folders(settings).items():
             write_tokenizer(Path(trial, name or "root"), settings, tokenizer, format, alone=alone)
         write_generation_config(folder, Path(trial), format.stop_token_ids, {})
-    base = StoredModel(folder, settings)
+    base = StoredModel(folder, settings, served=True)
+    if Renaming.to_wrapper(settings):
+        checks.require_servable(base, settings)
     if settings.save_mode != "adapter":
         require_plain_weights(base, settings, grown=format.vocab_size > base.vocab_rows)
         require_room(base, settings.local_output)
@@ -84,7 +87,8 @@ def export_model(
 ) -> dict[str, Any]:
     """Write the model into `folder` and return a report. If a check fails, what was there stays as it was."""
     settings, format = trained.settings, trained.format
-    base = StoredModel(model_folder(settings), settings)
+    # An adapter is written for the class that serves it. Weights in full come by the names that trained.
+    base = StoredModel(model_folder(settings), settings, served=settings.uses_adapter)
     with staged(folder) as staging:
         token_ids = changed_token_ids(settings, trained.tokenizer, format)
         for name, alone in _tokenizer_folders(settings).items():
@@ -105,10 +109,10 @@ def export_model(
 
         began = time.monotonic()
         if changes:
-            tensors += checks.check_weights(StoredModel(staging, settings), base, changes, trained)
+            tensors += checks.check_weights(StoredModel(staging, settings, served=base.served), base, changes, trained)
         losses = check_loss(trained, base, staging, adapter, changes)
         check_seconds += time.monotonic() - began
-        convert(StagedExport(staging, base.folder, settings, trained, losses["exported_loss"]))
+        convert(StagedExport(staging, base.folder, settings, trained, losses["exported_loss"], wrapper_of(settings)))
         report = {
             "save_mode": settings.save_mode,
             "merge": changes.method if changes and settings.save_mode == "merged" else "none",
@@ -161,9 +165,14 @@ def commit(
 def _write_adapter(trained: TrainedModel, folder: Path) -> None:
     """In the type it was trained in: it is small, and merging it again then gives the same model."""
     assert trained.adapter_config is not None
-    config = trained.adapter_config | {"base_model_name_or_path": _base_name(trained.settings), "inference_mode": True}
+    settings, weights = trained.settings, dict(trained.weights)
+    config = trained.adapter_config | {"base_model_name_or_path": _base_name(settings), "inference_mode": True}
+    if renaming := Renaming.to_wrapper(settings):
+        config, weights = renaming.config(config), renaming.tensors(weights)
+    if wrapper := wrapper_of(settings):
+        # Only without a task type does AutoPeftModelForCausalLM build the class that is named here.
+        config |= {"task_type": None, "auto_mapping": {"base_model_class": wrapper, "parent_library": "transformers"}}
     write_json(folder / "adapter_config.json", config)
-    weights = dict(trained.weights)
     specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
     write_tensors(folder / "adapter_model.safetensors", specs, weights.__getitem__)
 

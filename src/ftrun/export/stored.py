@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ftrun.errors import UserError
-from ftrun.export.architecture import BuiltArchitecture, PlainArchitecture, TensorGroup, meta_tensor
+from ftrun.export.architecture import BuiltArchitecture, PlainArchitecture, TensorGroup, meta_tensor, skeleton_of
 from ftrun.export.metadata import read_object
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import DTYPE_NAMES, TensorSpec
@@ -73,10 +73,13 @@ def _read_pickled(path: Path, name: str) -> torch.Tensor:
 
 
 class StoredModel:
-    """A model's files, by parameter. With `quick`, a plain model's shapes are read off them, without building it."""
+    """A model's files, by the parameters of the class that trains it or, with `served`, of the one that serves it.
 
-    def __init__(self, folder: Path, settings: Settings, *, quick: bool = False) -> None:
-        self.folder, self.tensors = folder, TensorFiles(folder)
+    With `quick`, a plain model's shapes are read off the files, without building it.
+    """
+
+    def __init__(self, folder: Path, settings: Settings, *, served: bool = False, quick: bool = False) -> None:
+        self.folder, self.served, self.tensors = folder, served, TensorFiles(folder)
         config = read_object(folder / "config.json")
         self.quantization = config.get("quantization_config")
         floats = [spec for spec in self.tensors.values() if spec.dtype.is_floating_point]
@@ -84,7 +87,7 @@ class StoredModel:
             raise UserError(f"{folder} holds no weights.")
         self.dtype = max(floats, key=lambda spec: spec.bytes).dtype
         plain = PlainArchitecture.of(config, self.tensors) if quick else None
-        self.architecture = plain or BuiltArchitecture(folder, settings, self.tensors)
+        self.architecture = plain or BuiltArchitecture(skeleton_of(folder, settings, served=served), self.tensors)
         self.shapes, self.tied, self.groups = self.architecture.shapes, self.architecture.tied, self.architecture.groups
         self.vocabulary = self.architecture.vocabulary
         self.vocab_rows = self.shapes[self.vocabulary[0]][0]

@@ -52,3 +52,4 @@ class StagedExport:
     settings: Settings
     trained: TrainedModel | None = None  # None in `ftrun merge`
     exported_loss: float | None = None  # on the reference's examples, if it was measured
+    wrapper: str | None = None  # the class that serves the model, if AutoModelForCausalLM does not build it

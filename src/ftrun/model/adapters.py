@@ -15,13 +15,14 @@ from ftrun import console
 from ftrun.errors import UserError
 from ftrun.model.files import init_adapter_folder
 from ftrun.model.layers import EXPERTS_AND_ROUTERS, linear_layers, targets_for
+from ftrun.model.renaming import Renaming
 from ftrun.settings import Settings
 from ftrun.settings.sources import nearest
 
 
 def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> Any:
     start = init_adapter_folder(settings)
-    config = stored_config(start) if start else new_config(model, settings)
+    config, stored = stored_adapter(start, settings) if start else (new_config(model, settings), {})
     config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
     if trained_tokens and not config.trainable_token_indices and not config.modules_to_save:
         config.trainable_token_indices = token_indices(model, trained_tokens)
@@ -36,7 +37,7 @@ def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> An
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise UserError("ftrun cannot train LoRA on the output head. Leave it out of the targets, or use METHOD=full.")
     if start:
-        load_adapter(adapted, start)
+        load_adapter(adapted, stored, start)
     return adapted
 
 
@@ -87,19 +88,29 @@ def tokens_of(config: LoraConfig) -> set[int]:
     return set.intersection(*map(set, indices.values())) if isinstance(indices, dict) else set(indices)
 
 
-def stored_config(folder: Path) -> LoraConfig:
+def stored_adapter(folder: Path, settings: Settings) -> tuple[LoraConfig, dict[str, torch.Tensor]]:
+    """By the names of the class that trains, whichever class it was saved for."""
     config = PeftConfig.from_pretrained(str(folder))
     if not isinstance(config, LoraConfig):
         raise UserError(f"--init-adapter: {folder} is a {config.peft_type.value} adapter, and ftrun trains LoRA.")
     if str(config.init_lora_weights).lower().startswith(("pissa", "olora", "loftq", "corda")):
         raise UserError(f"--init-adapter: {folder} changes its base ({config.init_lora_weights}). Convert it to LoRA.")
-    config.init_lora_weights = True
-    return config
+    config.init_lora_weights, config.auto_mapping = True, None
+    stored, renaming = load_peft_weights(str(folder), device="cpu"), Renaming.to_wrapper(settings)
+    if not renaming or renaming.applies_to(stored):
+        return config, stored
+    back = renaming.reversed()
+    if outside := [key for key in stored if not back.owner(key)]:
+        raise UserError(
+            f"--init-adapter: {folder} holds {outside[0]}, which is not in the language model of {settings.model_dir}."
+            "\nftrun trains only that. Merge the adapter with `ftrun merge`, and train on the result."
+        )
+    return LoraConfig.from_peft_type(**back.config(config.to_dict())), back.tensors(stored)
 
 
 @torch.no_grad()
-def load_adapter(adapted: Any, folder: Path) -> None:
-    stored, parameters = load_peft_weights(str(folder), device="cpu"), trainable_parameters(adapted)
+def load_adapter(adapted: Any, stored: dict[str, torch.Tensor], folder: Path) -> None:
+    parameters = trainable_parameters(adapted)
     needed = {name for name in parameters if "trainable_tokens" not in name}
     wrong = [name for name in stored if name not in parameters or stored[name].shape != parameters[name].shape]
     if misfits := sorted({*wrong, *needed - stored.keys()}):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from ftrun.errors import UserError
+from ftrun.model.classes import auto_class
 from ftrun.model.files import load_config, load_part, model_folder
 from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
@@ -32,7 +32,7 @@ def open_model(settings: Settings) -> Any:
     options = {"config": config, "dtype": stored_dtype(folder), "output_loading_info": True}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # sdpa cannot cap scores
-    model, loading = load_part(AutoModelForCausalLM, folder, settings, "weights", **options)
+    model, loading = load_part(auto_class(config), folder, settings, "weights", **options)
     if missing := sorted(loading["missing_keys"]):
         raise UserError(
             f"MODEL_DIR: {settings.model_dir} lacks {len(missing)} of the model's weights, such as {missing[0]}.\n"

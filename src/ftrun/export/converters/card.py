@@ -17,12 +17,12 @@ from ftrun.version import __version__
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "full fine-tuning"}
 SHOWN_SETTINGS = ("task", "max_seq_len", "scheduler", "warmup_ratio", "optimizer", "weight_decay", "seed")
 LOADERS = {
-    "merged": "model = AutoModelForCausalLM.from_pretrained(path)",
+    "merged": "model = {auto}.from_pretrained(path)",
     "adapter": "from peft import AutoPeftModelForCausalLM\n"
     "model = AutoPeftModelForCausalLM.from_pretrained(path)\n"
     "model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)",
     "adapter_and_base": "from peft import PeftModel\n"
-    'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(path), path, subfolder="adapter")',
+    'model = PeftModel.from_pretrained({auto}.from_pretrained(path), path, subfolder="adapter")',
 }
 CHAT_INPUTS = """messages = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
@@ -38,7 +38,7 @@ CARD = """---
 ## Use
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer{imports}
+from transformers import {auto}, AutoTokenizer{imports}
 
 path = "."  # this folder, or its Hub id
 tokenizer = AutoTokenizer.from_pretrained(path)
@@ -79,6 +79,7 @@ def write_card(export: StagedExport) -> None:
     chats = (folder / "chat_template.jinja").is_file() or (
         config.is_file() and b'"chat_template"' in config.read_bytes()
     )
+    auto = "AutoModelForImageTextToText" if export.wrapper else "AutoModelForCausalLM"
     card = CARD.format(
         header=header.to_yaml(),
         base=_code(hub_id or Path(settings.model_dir).absolute().name),
@@ -86,7 +87,8 @@ def write_card(export: StagedExport) -> None:
         version=__version__,
         tables=tables,
         imports=", GenerationConfig" if is_adapter else "",
-        loader=LOADERS[settings.save_mode],
+        auto=auto,
+        loader=LOADERS[settings.save_mode].format(auto=auto),
         inputs=CHAT_INPUTS if chats and settings.task != "completion" else TEXT_INPUTS,
     )
     write_atomically(folder / "README.md", card)
