@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ftrun import console, publishing, records
 from ftrun.errors import UserError
+from ftrun.job.serving import serve_command
 from ftrun.report import closing
 from ftrun.settings import Settings, is_s3
 
@@ -68,16 +69,11 @@ def closing_lines(settings: Settings, result: Result) -> str:
     change = f"{result.steps} steps, training loss {result.first_loss:.4f} -> {result.last_loss:.4f}"
     if result.held_out_before is not None and result.held_out_after is not None:
         change += f", held-out loss {result.held_out_before:.4f} -> {result.held_out_after:.4f}"
-    base = shlex.quote(settings.base_model_id or settings.model_dir)
-    serve = {
-        "merged": local,
-        "adapter": f"{base} --enable-lora --lora-modules tuned={local}",
-        "adapter_and_base": f"{local} --enable-lora --lora-modules tuned={local}/adapter",
-    }
+    serve = serve_command(settings).replace("\n", "\n         ")
     return (
         f"Model:   {result.output_dir}\n"
         f"Change:  {change}\n"
         f"Report:  {result.output_dir}/run/report.html\n"
         f"Try it:  ftrun chat {local}\n"
-        f"Serve:   vllm serve {serve[settings.save_mode]}"
+        f"Serve:   {serve}"
     )

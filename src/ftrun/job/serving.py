@@ -1,0 +1,78 @@
+"""The command that serves an output with vLLM, and the adapters that vLLM refuses."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from ftrun import console
+from ftrun.model.files import model_folder
+from ftrun.publishing.manifest import MANIFEST
+from ftrun.settings import Settings, is_s3
+from ftrun.storage import locations
+
+MAX_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # from its default up, all that the flag takes
+MORE_TEMPLATES = "additional_chat_templates"
+REFUSED = {
+    "trainable_token_indices": "trained token rows",
+    "modules_to_save": "modules trained whole",
+    "use_dora": "DoRA",
+    "lora_bias": "trained biases",
+    "alora_invocation_tokens": "invocation tokens",
+    "layer_replication": "replicated layers",
+    "use_bdlora": "block-diagonal factors",
+    "use_qalora": "QA-LoRA",
+}
+
+
+def largest_rank(config: dict[str, Any]) -> int:
+    return max([config["r"], *(config.get("rank_pattern") or {}).values()])
+
+
+def refusal(config: dict[str, Any]) -> str | None:
+    found = [what for option, what in REFUSED.items() if config.get(option)]
+    if config.get("bias", "none") != "none":
+        found.append("trained biases")
+    if largest_rank(config) > MAX_LORA_RANKS[-1]:
+        found.append(f"a rank above {MAX_LORA_RANKS[-1]}")
+    return f"vLLM cannot load an adapter with {found[0]}" if found else None
+
+
+def warn_if_refused(settings: Settings, config: dict[str, Any]) -> None:
+    if settings.save_mode != "merged" and (reason := refusal(config)):
+        console.warn(f"{reason}. Serve the merged model: use --save-mode merged, or `ftrun merge` afterwards.")
+
+
+def serve_command(settings: Settings) -> str:
+    """Goes by the finished output's own files. A second line says why, if the command merges first."""
+    output, trust = str(settings.local_output), ["--trust-remote-code"] * settings.trust_remote_code
+    if settings.save_mode == "merged":
+        return shlex.join(["vllm", "serve", output, *trust])
+
+    alone = settings.save_mode == "adapter"
+    inside = "" if alone else "/adapter"
+    base = output
+    if alone:
+        base = str(model_folder(settings)) if is_s3(settings.model_dir) else settings.model_dir
+    stored = output if settings.local_output.joinpath(MANIFEST).is_file() else settings.output_dir
+    config = json.loads(locations.read(f"{stored}{inside}/adapter_config.json") or b"{}")
+    if reason := refusal(config):
+        merged = f"{settings.local_output.resolve()}-merged"
+        merge = ["ftrun", "merge", "--model-dir", base, "--adapter-dir", output + inside, "--output-dir", merged]
+        serve = ["vllm", "serve", merged]
+        return f"{shlex.join(merge + trust)} && {shlex.join(serve + trust)}\n{reason}, so that merges it first."
+
+    words = ["vllm", "serve", (alone and settings.base_model_id) or base, *trust]
+    words += ["--enable-lora", "--lora-modules", f"tuned={output}{inside}"]
+    if (rank := largest_rank(config)) > MAX_LORA_RANKS[0]:
+        words += ["--max-lora-rank", str(min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank))]
+    if re.search("embed|wte", str(config["target_modules"])):  # else it skips them
+        words.append("--enable-lora-embedding-modules")
+    if alone:  # it reads nothing but the weights from an adapter's folder
+        words += ["--generation-config", output]
+        # Several templates are still the base's, and naming one would hide the others.
+        if "chat_template.jinja" in locations.entries(stored) and not locations.entries(f"{stored}/{MORE_TEMPLATES}"):
+            words += ["--chat-template", f"{output}/chat_template.jinja"]
+        if settings.add_tokens:
+            words += ["--tokenizer", output]
+    return shlex.join(words)
