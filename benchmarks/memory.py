@@ -24,8 +24,7 @@ from transformers.utils import logging
 
 from ftrun import worker
 from ftrun.doctor.children import local_ranks
-from ftrun.forward import lora
-from ftrun.planning import choice, detect_hardware, make_plan
+from ftrun.planning import detect_hardware, make_plan, strategy
 from ftrun.settings import Settings
 from ftrun.settings.sources import as_flags
 from ftrun.training.loop import TrainingLoop
@@ -37,6 +36,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "new tokens": {"add_tokens": ("<new>",)},
     "no fast paths": {"fast_paths": False},
     "sgd": {"optimizer": "sgd"},
+    "compiled": {"compile": True},
+    "dequantised": {"keep_dequantized": True},
 }
 
 
@@ -74,6 +75,10 @@ CASES = [
     Case("llama", "full", "zero3", 128, 256, precision="bf16"),
     Case("llama", "lora", "single", 128, 256, variant="new tokens"),
     Case("llama", "lora", "single", 128, 512, variant="no fast paths"),
+    Case("llama", "qlora", "single", 128, 512, variant="dequantised"),
+    Case("llama", "lora", "single", 128, 2048, precision="bf16", variant="compiled"),
+    Case("llama", "full", "single", 128, 2048, precision="bf16", variant="compiled"),
+    Case("qwen3", "qlora", "single", 128, 2048, recompute=2, precision="bf16", variant="compiled"),
     Case("qwen3", "lora", "fsdp", 256, 512, variant="kept gathered"),
     Case("qwen3", "full", "zero3_offload", 64, 128),
     Case("qwen3", "full", "single", 128, 512, variant="sgd"),
@@ -155,7 +160,7 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    train, draw_dropped = TrainingLoop.run, lora.draw_dropped
+    train = TrainingLoop.run
 
     def train_and_report(*arguments: Any, **options: Any) -> None:
         train(*arguments, **options)
@@ -167,10 +172,7 @@ def run_rank(settings: Settings, variables: dict[str, str], folder: Path) -> Non
             torch.distributed.barrier()
         os._exit(0)
 
-    def draw_visibly(like: torch.Tensor, dropout: float) -> torch.Tensor:
-        return draw_dropped(like, dropout).clone()  # the profiler does not see NumPy's memory
-
-    TrainingLoop.run, lora.draw_dropped = train_and_report, draw_visibly
+    TrainingLoop.run = train_and_report
     # The profiler misses what gloo's threads free. If no waking thread preempts them, they let go of tensors first.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     profile.__enter__()
@@ -212,7 +214,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as name:
             settings = settings_of(case, Path(name), arguments.hidden, arguments.layers)
             # A small model always has room to stay gathered, which a large one seldom has.
-            choice.COMFORTABLE = 0.9 if case.variant == "kept gathered" else 0
+            strategy.COMFORTABLE = 0.9 if case.variant == "kept gathered" else 0
             plan = make_plan(settings, detect_hardware(), np.array([case.length]))
             measured = measure(settings, Path(name))
         estimate = plan.peak_bytes_per_device - plan.memory["allowance"]

@@ -14,7 +14,7 @@ import torch
 from race import CASES, execute, launcher_for, lines_in, parser_for, record_in, settings_for, write_sample
 
 from ftrun import worker
-from ftrun.forward import lora, selection
+from ftrun.forward import selection
 from ftrun.planning import choice
 from ftrun.settings.sources import as_flags
 from ftrun.training import loop, session
@@ -27,7 +27,6 @@ ROWS = {
         "chunked_loss": "chunked loss",
         "fast_lora": "LoRA as one autograd node",
         "shared_prefixes": "shared prefixes",
-        "drawn_places": "dropout by drawn places (CPU only)",
         "allocator": "malloc thresholds and huge pages (CPU only)",
     },
     "full-fsdp": {"keep_gathered": "one gather and one reduction a step"},
@@ -39,8 +38,6 @@ def run_rank(off: list[str], flags: list[str]) -> None:
     """Trains with the optimisations in `off` undone, and leaves before the checkpoint."""
     fastest = choice.fastest
     selection.FAST_PATHS = [path for path in selection.FAST_PATHS if path.name not in off]
-    if "drawn_places" in off:
-        lora.draw_dropped = lambda like, dropout: torch.empty_like(like, dtype=torch.bool).bernoulli_(dropout)
     if "allocator" in off:
         session.tune_process = lambda *_: None
 
@@ -124,10 +121,10 @@ def main() -> None:
             shares = Counter(run("lora", [PROFILED], epochs=2, save_steps=2)["record"]["profiled"])
             print(", ".join(f"{kind} {time / shares.total():.0%}" for kind, time in shares.most_common()))
         for compiled in (False, True) if arguments.compile else ():
-            result = run("lora", [], epochs=4, save_steps=4, trainer={"torch_compile": compiled})
+            result = run("lora", [], epochs=4, save_steps=4, compile=compiled)
             first = result["record"]["seconds"]["to_first_step"] + result["steps"][0]["step_seconds"]
             later = statistics.median(result["rates"][1:])
-            print(f"torch_compile {compiled}: {first:.0f} s to the end of step 1, then {later:,.0f} tokens/s")
+            print(f"compile {compiled}: {first:.0f} s to the end of step 1, then {later:,.0f} tokens/s")
 
 
 if __name__ == "__main__":

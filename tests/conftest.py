@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 from pathlib import Path
@@ -87,3 +88,9 @@ def fake_command(tmp_path, monkeypatch):
         (folder / name).chmod(0o755)
 
     return install
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A tiny model's folder, by architecture."""
+    return functools.cache(lambda architecture: tiny.make_model(tmp_path_factory.mktemp(architecture), architecture))

@@ -30,6 +30,11 @@ def test_descriptions(text, nodes, count, name, bf16, host):
     assert (found.device, found.fast_bf16, found.host_bytes) == ("cuda", bf16, host)
 
 
+def test_cards_from_ada_on_have_fp8():
+    names = ["H100", "B200", "L4", "L40S", "RTX4090", "RTX2000-Ada", "A100-SXM4", "A10G", "RTXA6000", "RTX3090", "T4"]
+    assert [parse_hardware(f"{name}-24GB").fp8 for name in names] == [True] * 6 + [False] * 5
+
+
 @pytest.mark.parametrize("text", ["", "H100", "8xH100", "0xH100-80GB", "8x80GB", "8xH100-0GB", "1x2x8xH100-80GB"])
 def test_bad_descriptions(text):
     with pytest.raises(UserError, match="2x8xH100-80GB"):
@@ -64,7 +69,7 @@ def test_a_child_is_asked_about_a_mig_slice(fake_command, monkeypatch):
     fake_command("nvidia-smi", CARDS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    monkeypatch.setattr(hardware, "ASK_TORCH", """print('[["slice", 123, true]]')""")
+    monkeypatch.setattr(hardware, "ASK_TORCH", """print('[["slice", 123, true, true]]')""")
     assert detect_hardware().device_bytes == 123
     monkeypatch.setattr(hardware, "ASK_TORCH", "raise RuntimeError('the driver is too old')")
     with pytest.raises(FtrunError, match="driver is too old"):

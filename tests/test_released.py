@@ -17,7 +17,7 @@ from launching.slurm.jobs import Job, started_cluster
 import ftrun
 from ftrun.cli import main
 from support.command import run
-from support.runs import assert_engine, metrics_of, record_of, workers
+from support.runs import assert_engine, faults, metrics_of, record_of, workers
 
 STORED = Path(__file__).parent / "stored"
 RELEASE = STORED / "release-0.1.0"
@@ -46,9 +46,9 @@ def restored(name):
     return Path(shutil.copytree(RELEASE / name, name))
 
 
-def train(name, **layout):
+def train(name, env=None, **layout):
     layout = {key: RUNS[name][key] for key in ("profile", "ranks")} | layout
-    result = workers(layout["ranks"], **RUNS[name]["settings"], profile=layout["profile"], output_dir=name)
+    result = workers(layout["ranks"], env=env, **RUNS[name]["settings"], profile=layout["profile"], output_dir=name)
     assert_engine(name, **layout)
     return result
 
@@ -80,6 +80,22 @@ def test_a_checkpoint_resumes_to_the_unbroken_run(inputs, name, layout):
     assert main(["verify", name]) == 0
 
 
+@pytest.mark.launch
+def test_a_run_keeps_its_drawn_dropout_through_later_checkpoints_and_is_not_compiled(inputs):
+    restored("lora")
+    train_on = {
+        "profile": RUNS["lora"]["profile"],
+        "output_dir": "lora",
+        "trainer": '{"torch_compile_backend": "eager"}',
+    }
+    stop = faults({"at": "step", "step": 3, "signal": "SIGTERM"})
+    workers(RUNS["lora"]["ranks"], **RUNS["lora"]["settings"] | train_on, env=stop, expect=75)
+    assert record_of("lora")["paths"]["compiled_loss"] and not record_of("lora")["compiled"]
+    assert "this run began with drawn noise" in train("lora").output
+    assert [start["step"] for start in record_of("lora")["starts"]] == [0, 2, 3]
+    assert_as_released("lora", "lora")
+
+
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_checkpoint_exports_to_the_same_model(inputs, name):
     from transformers import AutoModelForCausalLM
@@ -100,7 +116,8 @@ def test_a_checkpoint_exports_to_the_same_model(inputs, name):
 @pytest.mark.launch
 @pytest.mark.parametrize("name", ["plain", "qlora", *OTHER_MATHS])
 def test_a_fresh_run_has_the_releases_maths(inputs, name):
-    train(name)
+    # Noise that is drawn is left only to runs that began with it.
+    train(name, faults({"at": "noise", "returns": "drawn"}) if "noise" in name else None)
     assert_as_released(name, name)
 
 

@@ -19,12 +19,16 @@ DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 WITHOUT_BF16 = re.compile(r"[PV]100|T4\b|P40?\b|GTX|RTX.?20\d0(?!.*ADA)|TITAN|QUADRO", re.IGNORECASE)
+AMPERE = re.compile(
+    r"\bA(2|10G?|16|30|40|100|800)\b|A\d[05]00\b|RTX.?30\d0(?!.*ADA)", re.IGNORECASE
+)  # bf16, but no FP8
 # The driver reserves about 2% of every card. On these, ECC takes another sixteenth.
 WITH_ECC_IN_MEMORY = re.compile(r"\b(T4|L4|L40S?|A10G?|A40)\b", re.IGNORECASE)
 FAST_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 ASK_TORCH = (
     "import json, torch; c = torch.cuda; print(json.dumps([[c.get_device_name(i), c.mem_get_info(i)[0], "
-    "bool(torch.version.hip) or c.get_device_capability(i)[0] >= 8] for i in range(c.device_count())]))"
+    "bool(torch.version.hip) or c.get_device_capability(i)[0] >= 8, "
+    "not torch.version.hip and c.get_device_capability(i) >= (8, 9)] for i in range(c.device_count())]))"
 )
 
 
@@ -36,6 +40,7 @@ class Hardware:
     device_bytes: int  # free on the fullest device; a CPU's ranks share it
     host_bytes: int | None = None  # free on a node; None when a description leaves it out
     fast_bf16: bool = False
+    fp8: bool = False
     name: str = "CPU"
     cores: int = 1
 
@@ -44,6 +49,7 @@ class Gpu(NamedTuple):
     name: str
     free_bytes: int
     fast_bf16: bool
+    fp8: bool
 
 
 def parse_hardware(text: str) -> Hardware:
@@ -65,6 +71,7 @@ def parse_hardware(text: str) -> Hardware:
         device_bytes=int(size * (0.92 if WITH_ECC_IN_MEMORY.search(name) else 0.98)),
         host_bytes=int(float(match["host"]) * host_unit) if match["host"] else None,
         fast_bf16=not WITHOUT_BF16.search(name),
+        fp8=not (WITHOUT_BF16.search(name) or AMPERE.search(name)),
         name=name,
     )
 
@@ -88,6 +95,7 @@ def with_gpus(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
         devices_per_node=len(gpus),
         device_bytes=min(gpu.free_bytes for gpu in gpus),
         fast_bf16=all(gpu.fast_bf16 for gpu in gpus),
+        fp8=all(gpu.fp8 for gpu in gpus),
         name=", ".join(dict.fromkeys(gpu.name for gpu in gpus)),
     )
 
@@ -125,7 +133,7 @@ def gpus_from_nvidia_smi() -> list[Gpu]:
         gpus = []
         for wanted in map(str.strip, visible.split(",")):
             matches = [
-                Gpu(name, int(free) * MIB, float(capability) >= 8)
+                Gpu(name, int(free) * MIB, float(capability) >= 8, float(capability) >= 8.9)
                 for index, uuid, name, free, capability, mig in rows
                 if wanted and (wanted == index or uuid.startswith(wanted)) and mig != "Enabled"
             ]

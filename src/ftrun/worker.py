@@ -93,6 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as problem:
         console.error(str(problem))
         return problem.exit_code
+    # Before torch is imported. Micro-batches of ever new sizes would otherwise leave much of a GPU in unusable holes.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     rank = Rank()
     if not rank.control:
         rank.on_failure = partial(fail_alone, None, rank)

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from support import tiny
-from support.command import ftrun
 from support.reference import assert_matches, plain_loop
 from support.runs import assert_engine, assert_same_run, metrics_of, record_of, workers
 
@@ -62,25 +61,6 @@ def test_a_long_shared_prompt_changes_nothing_under_sharding(job, tmp_path, meth
     assert_engine(output, profile, 2)
     assert_matches(output, plain_loop(settings))
     assert record_of(output)["paths"]["shared_prefixes"]
-
-
-@pytest.mark.parametrize(("method", "profile"), [("lora", "ddp"), ("full", "fsdp"), ("full", "zero3")])
-def test_compiling_changes_nothing_or_steps_aside(job, tmp_path, method, profile):
-    settings = job | {"method": method, "shuffle": False}
-    result = workers(
-        2, **settings, profile=profile, trainer='{"torch_compile_backend": "aot_eager"}', output_dir=tmp_path
-    )
-    assert_engine(tmp_path, profile, 2)
-    assert_matches(tmp_path, plain_loop(settings))
-    assert record_of(tmp_path)["compiled"] == ("is not compiled" not in result.output) == (profile != "zero3")
-
-
-@pytest.mark.parametrize(("backend", "cause"), [("inductor", "C++ compiler"), ("indoctor", "indoctor")])
-def test_a_compiler_that_fails_is_the_users_to_mend(job, tmp_path, backend, cause):
-    environment = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    block = json.dumps({"torch_compile_backend": backend})
-    result = ftrun("train", expect=2, env=environment, **job, trainer=block, output_dir=tmp_path / "out")
-    assert cause in result.output.partition("error: trainer: torch_compile failed")[2]
 
 
 def test_a_dequantized_merge_rounds_only_the_layers_that_training_quantised(job, tmp_path):

@@ -10,81 +10,23 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AttentionInterface, AutoTokenizer
 
 from ftrun import Settings, UserError
 from ftrun.forward import attention, lora
 from ftrun.forward import loss as loss_module
 from ftrun.forward.batches import collate
-from ftrun.forward.compiling import compile_layers
-from ftrun.forward.fast_paths import FAST_PATHS, why_not_varlen
-from ftrun.forward.scorer import Scorer
+from ftrun.forward.fast_paths import why_not_varlen
 from ftrun.forward.selection import choose_paths
 from ftrun.model import adapters
-from ftrun.model.layers import linear_layers
-from ftrun.model.loading import WeightLoader
-from ftrun.model.opening import decoder_layers, open_model, unlearned_tokens
+from ftrun.model.opening import open_model
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
 from ftrun.ranks.group import Group
-from ftrun.settings.trainer_block import TrainerOptions
 from ftrun.training.objectives import OBJECTIVES
 from ftrun.training.passes import Passes
 from support import real, tiny
 from support.reference import summed_loss
-
-CPU = torch.device("cpu")
-FAST = {"flat", "chunked_loss", "fast_lora", "shared_prefixes"}
-chance = np.random.RandomState(0)
-EXAMPLES = [
-    (tokens := chance.randint(3, 300, length), np.where(np.arange(length) < length // 2, -100, tokens))
-    for length in (40, 3, 23)
-]
-# A prefix that reaches into the targets, a shorter one, one example that is all prefix, and a repeat.
-SHARING = [
-    *EXAMPLES,
-    *((tokens := np.append(EXAMPLES[0][0][:shared], chance.randint(3, 300, 6)), tokens) for shared in (30, 9)),
-    (EXAMPLES[2][0][:7], EXAMPLES[2][0][:7]),
-    EXAMPLES[1],
-]
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    made = {}
-
-    def folder(architecture):
-        if architecture not in made:
-            made[architecture] = tiny.make_model(tmp_path_factory.mktemp(architecture), architecture)
-        return made[architecture]
-
-    return folder
-
-
-def build(folder, device=CPU, dtype=torch.float32, **given):
-    settings = Settings(**{"model_dir": folder, "method": "lora", "lora_dropout": 0} | given)
-    model = base = open_model(settings)
-    linear = set(linear_layers(base).values()) if settings.quantized else set()
-    if settings.uses_adapter:
-        model = adapters.add_adapter(base, settings, [])
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                torch.nn.init.normal_(parameter, std=0.05)
-    placement = WeightLoader(
-        settings=settings, device=device, dtype=dtype, trainable_dtype=torch.float32, to_quantize=linear
-    )
-    placement.place(model, decoder_layers(base), lambda block: None)
-    return model.train(), Scorer(base, device, dtype, longest_example=40, budget=0)
-
-
-def gradients(model, loss):
-    return torch.cat(
-        [g.flatten() for g in torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
-    )
-
-
-def named(names):
-    return [path for path in FAST_PATHS if path.name in names]
+from support.scoring import CPU, EXAMPLES, FAST, SHARING, build, chance, gradients, named
 
 
 def probed(model, scorer, longest=40, device=CPU, budget=0):
@@ -124,8 +66,8 @@ def test_loss_and_gradients_are_the_stock_models(folders, monkeypatch, architect
     expected = sum(summed_loss(model, example) for example in SHARING)
     expected_gradients = gradients(model, expected)
     scorer.use(named(FAST))
-    for share, spared in ((False, 0), (True, 30 + 9 + 7 + 3)):
-        batch = collate(SHARING, CPU, padded=False, share_prefixes=share)
+    for share, spared in ((None, 0), (0.05, 30 + 9 + 7 + 3)):
+        batch = collate(SHARING, padded=False, share_from=share)
         assert batch.input_ids.numel() == sum(batch.lengths) - spared
         loss = model(micro_batch=batch)["token_losses"].sum()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -138,7 +80,7 @@ def test_loss_and_gradients_are_the_stock_models(folders, monkeypatch, architect
 @given(st.lists(st.lists(st.sampled_from([1, 2, 257]), min_size=2, max_size=6), min_size=1, max_size=8))
 @hypothesis_settings(derandomize=True, deadline=None)
 def test_each_distinct_prefix_is_computed_once(rows):
-    batch = collate([(np.array(row), np.array(row)) for row in rows], CPU, padded=False, share_prefixes=True)
+    batch = collate([(np.array(row), np.array(row)) for row in rows], padded=False, share_from=0.05)
     prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     if len(set(prefixes)) > 0.95 * len(prefixes):
         assert batch.expand_index is None and batch.input_ids.numel() == len(prefixes)
@@ -152,57 +94,13 @@ def test_each_distinct_prefix_is_computed_once(rows):
     assert scored == [prefix for prefix in prefixes if len(prefix) > 1]
 
 
-@pytest.mark.parametrize("dropout", [0.05, 0.5, 0.9])
-def test_dropout_drops_each_element_independently_at_its_rate(dropout):
-    torch.manual_seed(0)
-    ones = torch.ones(1000, 1000)
-    first, second = (lora.without(lora.draw_dropped(ones, dropout), ones) == 0 for _ in range(2))
-    assert first.float().mean().item() == pytest.approx(dropout, abs=2e-3)
-    for one, other in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
-        assert (one & other).float().mean().item() == pytest.approx(dropout**2, abs=2e-3)
-
-
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_fast_dropout_has_the_right_gradients(monkeypatch, as_on_a_gpu):
-    if as_on_a_gpu:
-        monkeypatch.setattr(lora, "draw_dropped", lambda like, dropout: torch.rand(like.shape) < dropout)
-    inputs, down, up = (
-        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5, 6), (2, 6), (4, 2))
-    )
-    weight = torch.randn(4, 6, dtype=torch.float64)
-    torch.manual_seed(0)
-    output = lora.LoraFunction.apply(inputs, down, up, weight, None, lambda same: same, 2.0, 0.25)
-    torch.manual_seed(0)
-    keep = torch.ones(10, 6)
-    keep = lora.drop_(keep, lora.draw_dropped(keep, 0.25)).view(2, 5, 6)
-    assert 0 < keep.mean() < 1
-    expected = inputs @ weight.T + 2.0 * (inputs * keep / 0.75) @ down.T @ up.T
-    torch.testing.assert_close(output, expected)
-    for ours, theirs in zip(
-        *(torch.autograd.grad(y.square().sum(), (inputs, down, up)) for y in (output, expected)), strict=True
-    ):
-        torch.testing.assert_close(ours, theirs)
-
-
-def test_recomputing_repeats_the_dropout_mask(folders):
-    found = []
-    for recompute in (False, True):
-        model, scorer = build(folders("llama"), lora_dropout=0.3)
-        if recompute:
-            scorer.model.activation_checkpointing_enable({"use_reentrant": False})
-        scorer.use(named(FAST))
-        torch.manual_seed(1)
-        found.append(gradients(model, model(micro_batch=collate(EXAMPLES, CPU, padded=False))["token_losses"].sum()))
-    torch.testing.assert_close(*found)
-
-
 def test_the_probe_keeps_every_path_that_agrees(folders):
     assert probed(*build(folders("mistral"))) == FAST
 
 
 def attend_across_examples(monkeypatch):
-    def across(*arguments, example_lengths, **options):
-        return attention.flat_attention(*arguments, example_lengths=[sum(example_lengths)], **options)
+    def across(*arguments, example_boundaries, **options):
+        return attention.flat_attention(*arguments, example_boundaries=example_boundaries[[0, -1]], **options)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, attention.FLAT, across)
 
@@ -259,24 +157,6 @@ def test_the_probe_catches_a_model_that_cannot_share_prefixes(folders, capsys):
     assert "is computed for each: the fast path's losses differed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-def test_compiled_layers_give_the_same_and_do_not_compile_again_for_other_lengths(folders, method):
-    model, scorer = build(folders("llama"), method=method)
-    scorer.use(named(FAST))
-    batches = [collate(SHARING[start:], CPU, padded=False, share_prefixes=True) for start in range(5)]
-    expected = [gradients(model, model(micro_batch=batch)["token_losses"].sum()) for batch in batches]
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    assert compile_layers(
-        scorer.model, TrainerOptions.model_construct(torch_compile_backend=counter), SimpleNamespace(engine="none")
-    )
-    counts = []
-    for batch, wanted in zip(batches, expected, strict=True):
-        torch.testing.assert_close(gradients(model, model(micro_batch=batch)["token_losses"].sum()), wanted)
-        counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1]
-
-
 def test_a_kernels_error_drops_the_path_and_a_devices_ends_the_run(folders, monkeypatch):
     built = build(folders("llama"))
     monkeypatch.setattr(loss_module, "chunked_pass", Mock(side_effect=Exception("out of shared memory")))
@@ -312,7 +192,7 @@ def test_llama_4_is_padded_where_a_tokens_place_in_the_row_would_count(tmp_path)
     losses = []
     for flat in (False, True):
         with scorer.using(named({"flat"} if flat else ())):
-            losses.append(model(micro_batch=collate(EXAMPLES, CPU, padded=not flat))["token_losses"])
+            losses.append(model(micro_batch=collate(EXAMPLES, padded=not flat))["token_losses"])
     assert not torch.allclose(*losses, atol=1e-5), "the model no longer needs this exception"
 
 
@@ -343,20 +223,6 @@ def test_targets_that_cannot_be_adapted_are_refused(folders, targets, message):
         build(folders("qwen2"), lora_targets=targets)
 
 
-@pytest.mark.parametrize(
-    ("noise", "own_template", "expected"), [(0, True, {1}), (0.05, True, set()), (0.05, False, {1}), (9, False, set())]
-)
-def test_a_token_is_unlearned_if_its_row_is_another_reserved_ones(folders, noise, own_template, expected):
-    model = open_model(Settings(model_dir=folders("llama")))
-    rows = model.get_input_embeddings().weight.data
-    rows[0] = rows[50]
-    rows[1] = rows[0] + noise * rows[100]
-    trained_format = SimpleNamespace(stop_token_ids=[2], special_token_ids=[1], template_changed=not own_template)
-    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected
-    rows[2] = 0
-    assert unlearned_tokens(model, tiny.make_tokenizer(), trained_format) == expected | {2}
-
-
 def test_a_base_with_missing_weights_is_refused(tmp_path):
     from safetensors.torch import load_file, save_file
 
@@ -380,11 +246,9 @@ def test_on_cuda_the_fast_paths_give_the_stock_gradients(folders, architecture, 
     paths = probed(model, scorer, device=device)
     assert paths >= {"flat", "chunked_loss", "shared_prefixes"}
     assert ("varlen_attention" in paths) == (torch.cuda.get_device_capability()[0] >= 8)
-    expected = gradients(model.train(), model(micro_batch=collate(SHARING, device, padded=True))["token_losses"].sum())
+    expected = gradients(model.train(), model(micro_batch=scorer.collate(SHARING))["token_losses"].sum())
     scorer.use(named(paths))
-    found = gradients(
-        model, model(micro_batch=collate(SHARING, device, padded=False, share_prefixes=True))["token_losses"].sum()
-    )
+    found = gradients(model, model(micro_batch=scorer.collate(SHARING))["token_losses"].sum())
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 

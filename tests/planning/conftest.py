@@ -1,5 +1,8 @@
 import pytest
 
+from ftrun.planning import make_plan, parse_hardware
+from ftrun.settings import Settings
+
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "dtype": "bfloat16"}
 CONFIGS = {
     "8b": ("llama", LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}),
@@ -20,3 +23,13 @@ def configs(tmp_path_factory):
     for name, (architecture, options) in CONFIGS.items():
         AutoConfig.for_model(architecture, **options).save_pretrained(folder / name)
     return {name: str(folder / name) for name in CONFIGS}
+
+
+@pytest.fixture
+def plan(configs, tiny_llama):
+    def make(model, method, hardware, lengths=None, launched=None, **more):
+        make.settings = Settings(model_dir=configs.get(model, str(tiny_llama)), method=method, **more)
+        launched = {f"launched_{name}": value for name, value in (launched or {}).items()}
+        return make_plan(make.settings, parse_hardware(hardware), lengths, **launched)
+
+    return make

@@ -7,22 +7,11 @@ import numpy as np
 import pytest
 
 from ftrun.errors import UserError
-from ftrun.planning import cheaper, make_plan, parse_hardware, plan_as_dict, plan_from_dict, require_fit
-from ftrun.settings import Settings
+from ftrun.planning import cheaper, plan_as_dict, plan_from_dict, require_fit
 from support.command import run
 
 GIB = 2**30
 ONE_4090, ONE_NODE, CPU = "1xRTX4090-24GB", "8xA100-80GB", "cpu-16GB"
-
-
-@pytest.fixture
-def plan(configs, tiny_llama):
-    def make(model, method, hardware, lengths=None, launched=None, **more):
-        make.settings = Settings(model_dir=configs.get(model, str(tiny_llama)), method=method, **more)
-        launched = {f"launched_{name}": value for name, value in (launched or {}).items()}
-        return make_plan(make.settings, parse_hardware(hardware), lengths, **launched)
-
-    return make
 
 
 @pytest.mark.parametrize(
@@ -80,7 +69,7 @@ def test_idle_gpus_are_named_with_their_flag(plan):
 
 
 def test_memory_buys_speed_in_order(plan):
-    plans = [plan("8b", "lora", f"1xGPU-{size}GB") for size in (20, 28, 40, 141)]
+    plans = [plan("8b", "lora", f"1xGPU-{size}GB", compile=False) for size in (20, 28, 40, 141)]
     assert [made.micro_batch_tokens for made in plans] == [2048, 2048, 2048, 8192]
     assert plans[0].recompute_layers == 32 > plans[1].recompute_layers > plans[2].recompute_layers == 0
     assert plan("8b", "lora", ONE_NODE, profile="fsdp").keep_gathered
@@ -189,11 +178,11 @@ def test_a_shorter_length_is_suggested_when_it_fits(plan):
 
 
 def test_cheaper_plans_come_to_an_end(plan):
-    chain = [plan("8b", "qlora", ONE_NODE, np.array([1500]), profile="fsdp")]
+    chain = [plan("8b", "qlora", ONE_NODE, np.array([1500]), profile="fsdp", compile=False)]
     while following := cheaper(chain[-1], plan.settings, 1500):
         chain.append(following)
     steps = [(made.micro_batch_tokens, made.keep_gathered, made.recompute_layers) for made in chain]
-    assert steps == [(4096, True, 0), (2048, False, 0), (1500, False, 0), (1500, False, 32)]
+    assert steps == [(8192, True, 0), (4096, False, 0), (2048, False, 0), (1500, False, 0), (1500, False, 32)]
     peaks = [made.peak_bytes_per_device for made in chain]
     assert peaks == sorted(set(peaks), reverse=True)
     assert cheaper(chain[-2], plan.settings.model_copy(update={"gradient_checkpointing": False}), 1500) is None

@@ -18,10 +18,10 @@ unchecked = []
 def faults(*wanted):
     """The environment that plants faults. Each is a dict:
 
-    where    at (planning, step, save, upload, trial, restore, export), rank, step, once (a path that remembers it)
+    where    at (one of PLACES in faults/sitecustomize.py), rank, step, once (a path that remembers it)
     what     touch (a path, which gets the pid), wait_for (a path), signal ("SIGTERM SIGTERM"), sleep (seconds),
              fail (out_of_memory, disk_full or any message), spoil_weights, drop_moments,
-             keep (a path, which gets the call's first argument, pickled)
+             returns (a value, in place of the call), keep (a path, which gets the call's first argument, pickled)
     never    true for one that is there to show that its place is not reached; any other must fire
     """
     marked = [fault | {"fired": Path(tempfile.gettempdir(), f"ftrun-fault-{uuid.uuid4().hex}")} for fault in wanted]

@@ -20,7 +20,7 @@ ALWAYS = ("scheduler", "warmup_ratio", "optimizer", "weight_decay", "max_grad_no
 TRAINER_MATHS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "neftune_noise_alpha": 0.0}
 # Each key added to `identify` since format 1, with the value that held for every run before it: not today's default.
 # Format 1's own LoRA and 4-bit keys are absent only with another `method` or `init_adapter`, and those are compared.
-ADDED_KEYS: dict[str, str | float | None] = {}
+ADDED_KEYS: dict[str, str | float | None] = {"fp8": False, "noise": "drawn"}
 DESCRIBED = {
     "model": "the base model's config or weights",
     "init_adapter": "the adapter to start from",
@@ -30,7 +30,7 @@ DESCRIBED = {
 
 def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[str, Any]:
     """Stored in checkpoints for good: a later release must compute these alike, and list new keys in ADDED_KEYS."""
-    names = [*ALWAYS, "router_loss"]
+    names = [*ALWAYS, "router_loss", "fp8"]
     if settings.uses_adapter:
         names.append("lora_dropout")
         if not settings.init_adapter:
@@ -69,7 +69,7 @@ def fingerprint(folder: Path, config_name: str) -> str:
 def differences(record: RunDescription, identity: dict[str, Any], settings: Settings, data: "Prepared") -> list[str]:
     """How this start differs from the run in a checkpoint's or a run's record, in words."""
     stored, identity = {**ADDED_KEYS, **record.identity}, {**ADDED_KEYS, **identity}
-    skipped = {"examples", "tokens"}  # compared below
+    skipped = {"examples", "tokens", "noise"}  # the first two are compared below, and a run keeps the last
     if not (stored["held_out"] and identity["held_out"]):
         skipped.add("held_out")
     found = [

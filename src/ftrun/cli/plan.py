@@ -52,6 +52,8 @@ def rows(plan: Plan, settings: Settings, hardware: Hardware, steps: int | None) 
     gathered = ", weights kept gathered" if plan.keep_gathered else ""
     recomputed = f"on for {plan.recompute_layers} of {plan.layers} layers" if plan.gradient_checkpointing else "off"
     free_host = "" if plan.free_host_bytes is None else f" of {size(plan.free_host_bytes)} free"
+    choices = {"compiled": plan.compiled, "CUDA graphs": plan.cuda_graphs, "base dequantised": plan.keep_dequantized}
+    speed = [text for text, chosen in choices.items() if chosen]
     kept = settings.keep_checkpoints + 1
     checkpoints = f"{size(kept * plan.checkpoint_bytes)} for checkpoints ({kept} x {size(plan.checkpoint_bytes)})"
     return [
@@ -63,6 +65,7 @@ def rows(plan: Plan, settings: Settings, hardware: Hardware, steps: int | None) 
         ("steps", "unknown without a dataset" if steps is None else f"{steps:,}"),
         ("micro-batch", f"{plan.micro_batch_tokens:,} tokens; an example has up to {plan.longest_example:,}"),
         ("checkpointing", recomputed),
+        ("speed", ", ".join(speed) or "not compiled"),
         ("memory", f"{size(plan.peak_bytes_per_device)} {unit} of {size(plan.free_bytes_per_device)} free"),
         *(("", f"{size(count):>10}  {name}") for name, count in plan.memory.items() if count),
         ("host RAM", f"{size(plan.host_bytes_per_node)} a node{free_host}"),

@@ -84,7 +84,8 @@ class Engine:
 
     def local_params(self) -> int:
         held = [getattr(p, "ds_tensor", local(p)) for p in self.model.parameters()]
-        return sum(tensor.numel() * (2 if tensor.dtype == torch.uint8 else 1) for tensor in held)
+        in_a_byte = 0.5 if self.settings.fp8 else 2  # FP8 holds each weight twice
+        return int(sum(tensor.numel() * (in_a_byte if tensor.dtype == torch.uint8 else 1) for tensor in held))
 
     def dtypes(self) -> dict[str, list[str]]:
         """The types really held, for the record."""
@@ -101,7 +102,8 @@ class Engine:
         return {p.grad.dtype for p in self.parameters.values() if p.grad is not None}
 
     def drop_gradients(self) -> None:
-        self.model.zero_grad()
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
     def release(self) -> None:
         """Drop gathered weights, which a pass with no backward leaves behind and a load would outdate."""

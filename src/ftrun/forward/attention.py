@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 FLAT = "ftrun_flat"
+LARGEST_FLASH_HEAD = 256
 # torch 2.11 hands grouped heads to the kernel unasked, and has no argument for it.
 VARLEN_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -21,8 +23,8 @@ def flat_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    example_lengths: list[int],
     example_boundaries: torch.Tensor,
+    longest_example: int,
     use_varlen: bool,
     note_window: Callable[[int | None], None],
     expand_index: torch.Tensor | None = None,
@@ -34,17 +36,19 @@ def flat_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size), as transformers expects."""
-    note_window(sliding_window)
+    if not torch.compiler.is_compiling():
+        note_window(sliding_window)
     # Tokens first: the examples' gradients then join with no copy to change the layout.
     query, key, value = (
         gather_rows(expand_index, part.to(value.dtype).squeeze(0).transpose(0, 1)) for part in (query, key, value)
     )
-    if use_varlen and not (dropout or softcap) and query.shape[-1] == value.shape[-1]:
-        output = varlen(query, key, value, example_boundaries, max(example_lengths), scaling, sliding_window)
+    size = query.shape[-1]
+    if use_varlen and not (dropout or softcap) and size == value.shape[-1] and size <= LARGEST_FLASH_HEAD:
+        output = varlen(query, key, value, example_boundaries, longest_example, scaling, sliding_window)
+    elif torch.compiler.is_compiling() and not dropout:
+        output = opaque_by_example(query, key, value, example_boundaries, scaling, sliding_window, softcap)
     else:
-        pieces = zip(*(part.split(example_lengths) for part in (query, key, value)), strict=True)
-        outputs = [one_example(q, k, v, scaling, dropout, sliding_window, softcap) for q, k, v in pieces]
-        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+        output = by_example(query, key, value, example_boundaries, scaling, sliding_window, softcap, dropout)
     return gather_rows(unique_index, output)[None], None
 
 
@@ -79,6 +83,56 @@ def varlen(
     )
     assert isinstance(output, torch.Tensor)
     return output
+
+
+def by_example(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    lengths = [length for length in boundaries.diff().tolist() if length]
+    pieces = zip(*(part.split(lengths) for part in (query, key, value)), strict=True)
+    outputs = [one_example(q, k, v, scale, dropout, window, softcap) for q, k, v in pieces]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def by_example_backward(
+    grad: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> list[torch.Tensor]:
+    """Runs the forward pass again, an example at a time."""
+    lengths = [length for length in boundaries.diff().tolist() if length]
+    attend = partial(one_example, scale=scale, window=window, softcap=softcap)
+    pieces = zip(*(part.split(lengths) for part in (grad, query, key, value)), strict=True)
+    gradients = [torch.func.vjp(attend, *inputs)[1](own_grad) for own_grad, *inputs in pieces]
+    return [torch.cat(parts).contiguous() for parts in zip(*gradients, strict=True)]
+
+
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:7]
+
+
+# The compiler would unroll the loop over examples, and so compile again for each micro-batch. These it only calls.
+opaque_by_example = torch.library.custom_op("ftrun::by_example", by_example, mutates_args=())
+opaque_backward = torch.library.custom_op("ftrun::by_example_backward", by_example_backward, mutates_args=())
+opaque_by_example.register_fake(lambda query, _, value, *__: query.new_empty(*query.shape[:2], value.shape[2]))
+opaque_backward.register_fake(lambda _, *inputs: [part.new_empty(part.shape) for part in inputs[:3]])
+opaque_by_example.register_autograd(
+    lambda ctx, grad: (*opaque_backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None),
+    setup_context=save_inputs,
+)
 
 
 def one_example(

@@ -1,8 +1,9 @@
 """Examples as the tensors of one forward pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,12 @@ FILLER: Tokens = (np.zeros(2, dtype=np.int64), np.zeros(2, dtype=np.int64))
 
 # Sharing costs attention a copy of its inputs and output, so it must spare this part of the tokens.
 WORTH_SHARING = 0.05
+
+
+class RowSize(NamedTuple):
+    tokens: int
+    expanded: int  # the tokens that attention sees: more, if prefixes are shared
+    examples: int
 
 
 @dataclass
@@ -31,41 +38,65 @@ class MicroBatch:
     # With shared prefixes the row holds each prefix once, and attention sees the examples expanded to full length.
     expand_index: torch.Tensor | None = None  # each expanded token's index in the row
     unique_index: torch.Tensor | None = None  # each row token's index among the expanded ones
+    # For each token, what its dropout and NEFTune's noise are made from.
+    keys: torch.Tensor | None = None
+    own_lengths: torch.Tensor | None = None
+
+    @property
+    def size(self) -> RowSize:
+        tokens = self.input_ids.numel()
+        expanded = tokens if self.expand_index is None else len(self.expand_index)
+        return RowSize(tokens, expanded, len(self.boundaries) - 1)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    def to(self, device: torch.device, *, boundaries_too: bool) -> "MicroBatch":
+        """Attention by example reads the boundaries on the host, and would wait for the device to get them."""
+        if device.type == "cpu":
+            return self
+        moved: dict = {
+            name: tensor.pin_memory().to(device, non_blocking=True)
+            for name, tensor in self.tensors().items()
+            if boundaries_too or name != "boundaries"
+        }
+        return replace(self, **moved)
 
 
 def collate(
-    examples: Sequence[Tokens], device: torch.device, *, padded: bool, share_prefixes: bool = False
+    examples: Sequence[Tokens],
+    *,
+    padded: bool,
+    share_from: float | None = None,
+    keys_of: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
 ) -> MicroBatch:
-    def on_device(array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
+    """Prefixes are shared if that spares the part `share_from` of the tokens. `keys_of` takes ids and positions."""
     lengths = [len(input_ids) for input_ids, _ in examples]
     widths = [max(lengths)] * len(lengths) if padded else lengths
     starts = np.cumsum([0, *widths])
-    input_ids, positions, real = np.zeros((3, starts[-1]), dtype=np.int64)
-    next_tokens = np.full(starts[-1], IGNORED, dtype=np.int64)
+    input_ids, next_tokens = np.zeros(starts[-1], dtype=np.int64), np.full(starts[-1], IGNORED, dtype=np.int64)
     for (tokens, labels), start, length in zip(examples, starts, lengths, strict=False):
         input_ids[start : start + length] = tokens
-        positions[start : start + length] = np.arange(length)
-        real[start : start + length] = 1
         next_tokens[start : start + length - 1] = labels[1:]
+    positions, own_lengths = np.arange(starts[-1]) - starts[:-1].repeat(widths), np.repeat(lengths, widths)
     scored = np.flatnonzero(next_tokens != IGNORED)
-    targets, rows, sharing = next_tokens[scored], len(lengths) if padded else 1, {}
-    if share_prefixes and not padded:
+    targets, rows = next_tokens[scored], len(lengths) if padded else 1
+    further = {"keys": keys_of(input_ids, positions), "own_lengths": own_lengths} if keys_of else {}
+    if share_from is not None and not padded:
         unique_index, expand_index = np.unique(first_copies(examples, starts), return_inverse=True)
-        if len(unique_index) <= (1 - WORTH_SHARING) * len(expand_index):
+        if len(unique_index) <= (1 - share_from) * len(expand_index):
             input_ids, positions, scored = input_ids[unique_index], positions[unique_index], expand_index[scored]
-            sharing = {"expand_index": on_device(expand_index), "unique_index": on_device(unique_index)}
+            further = {name: values[unique_index] for name, values in further.items()}
+            further |= {"expand_index": expand_index, "unique_index": unique_index}
     return MicroBatch(
-        input_ids=on_device(input_ids.reshape(rows, -1)),
-        position_ids=None if padded else on_device(positions.reshape(rows, -1)),
-        attention_mask=on_device(real.reshape(rows, -1)) if padded else None,
-        boundaries=on_device(starts.astype(np.int32)),
-        scored=on_device(scored),
-        targets=on_device(targets),
+        input_ids=torch.from_numpy(input_ids.reshape(rows, -1)),
+        position_ids=None if padded else torch.from_numpy(positions.reshape(rows, -1)),
+        attention_mask=torch.from_numpy((positions < own_lengths).reshape(rows, -1)).long() if padded else None,
+        boundaries=torch.from_numpy(starts.astype(np.int32)),
+        scored=torch.from_numpy(scored),
+        targets=torch.from_numpy(targets),
         lengths=lengths,
-        **sharing,
+        **{name: torch.from_numpy(values) for name, values in further.items()},
     )
 
 
@@ -79,3 +110,10 @@ def first_copies(examples: Sequence[Tokens], starts: np.ndarray) -> np.ndarray:
         shared = int(np.append(theirs[: len(own)] == own[: len(theirs)], False).argmin())
         copies[starts[index] : starts[index] + shared] = copies[starts[before] : starts[before] + shared]
     return copies
+
+
+def unshared(examples: Sequence[Tokens]) -> list[Tokens]:
+    """Examples of the same sizes that begin differently, and so need the most memory."""
+    return [
+        (np.append(index % 64, np.append(index // 64, ids[2:])), labels) for index, (ids, labels) in enumerate(examples)
+    ]

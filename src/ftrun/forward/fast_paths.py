@@ -60,6 +60,8 @@ class SharedPrefixes(FastPath):
     name, instead, needs = "shared_prefixes", "A prefix that examples share is computed for each", "flat"
 
     def why_not(self, scorer: Scorer) -> str | None:
+        if scorer.noise and scorer.noise.neftune_alpha:
+            return "NEFTune's noise depends on the whole example's length"
         return "the router's loss counts every token" if scorer.router_loss else None
 
     def switch(self, scorer: Scorer, *, on: bool) -> None:
@@ -104,7 +106,6 @@ def why_not_varlen(scorer: Scorer) -> str | None:
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    lengths = [40, 7, 81]
     boundaries = torch.tensor([0, 40, 47, 128], dtype=torch.int32, device=device)
     inputs = [
         torch.randn(1, count, 128, size, device=device, dtype=scorer.dtype, requires_grad=True)
@@ -118,8 +119,8 @@ def why_not_varlen(scorer: Scorer) -> str | None:
             inputs[1],
             inputs[2],
             None,
-            example_lengths=lengths,
             example_boundaries=boundaries,
+            longest_example=81,
             use_varlen=use_varlen,
             note_window=lambda _: None,
             sliding_window=window,

@@ -1,5 +1,6 @@
 """The loss and its gradient in one chunked pass over target positions: the full logits never exist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +24,9 @@ class LogitRule:
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
 
+Kernel = Callable[[torch.Tensor, torch.Tensor, LogitRule], tuple[torch.Tensor, torch.Tensor]]
+
+
 class ChunkedLoss(torch.autograd.Function):
     """Gives each target's loss. The gradient of their sum is made in the same pass, while the logits exist."""
 
@@ -36,9 +40,10 @@ class ChunkedLoss(torch.autograd.Function):
         rule: LogitRule,
         dtype: torch.dtype,
         training: bool,
+        compiled: Kernel | None,
     ) -> torch.Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
-        ctx.chunked_pass = partial(chunked_pass, targets, rule, dtype, wanted)
+        ctx.chunked_pass = partial(chunked_pass, targets, rule, dtype, wanted, compiled if any(wanted) else None)
         losses, ctx.gradients = ctx.chunked_pass(hidden, weight, bias)
         if any(wanted[1:]):
             ctx.save_for_backward(hidden, weight, bias)
@@ -53,7 +58,11 @@ class ChunkedLoss(torch.autograd.Function):
             _, gradients = ctx.chunked_pass(*saved, token_weights)
         else:
             gradients[0].mul_(token_weights[:, None])
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
+
+
+def rows_in_a_chunk(vocabulary: int, device: torch.device) -> int:
+    return max(1, LOGITS_IN_A_CHUNK[device.type] // vocabulary)
 
 
 def chunked_pass(
@@ -61,6 +70,7 @@ def chunked_pass(
     rule: LogitRule,
     dtype: torch.dtype,
     wanted: list[bool],
+    compiled: Kernel | None,
     hidden: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
@@ -73,15 +83,18 @@ def chunked_pass(
     ]
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-    rows = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // len(weight))
+    rows = rows_in_a_chunk(len(weight), hidden.device)
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         logits = torch.nn.functional.linear(hidden[chunk], weight, None if bias is None else bias.to(dtype))
-        losses[chunk], grad = loss_and_gradient(logits.float(), targets[chunk, None], rule, any(wanted))
+        if compiled and len(logits) > 1:  # a single row would be compiled for anew
+            losses[chunk], grad = compiled(logits, targets[chunk].clone(), rule)
+        else:
+            losses[chunk], grad = loss_and_gradient(logits.float(), targets[chunk, None], rule, any(wanted))
         if token_weights is not None:
             grad *= token_weights[chunk, None]
         if grad_bias is not None:
-            grad_bias += grad.sum(0)
+            grad_bias += grad.sum(0, dtype=torch.float32)
         grad = grad.to(dtype)
         if grad_hidden is not None:
             grad_hidden[chunk] = grad @ weight
@@ -111,3 +124,17 @@ def loss_and_gradient(
         if rule != LogitRule():
             logits.mul_(slope)
     return (total.log() - chosen).squeeze(-1), logits
+
+
+def fused_loss_and_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, rule: LogitRule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for the compiler, which reads and writes the logits in their own type and makes no fp32 copy."""
+    scores, slope = logits.float() * rule.scale, torch.full((), rule.scale, device=logits.device)
+    if rule.softcap:
+        scores = torch.tanh(scores / rule.softcap)
+        scores, slope = scores * rule.softcap, (1 - scores.square()) * rule.scale
+    total = scores.logsumexp(-1, keepdim=True)
+    hit = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    grad = ((scores - total).exp() - hit.float()) * slope
+    return (total - scores.gather(1, targets[:, None])).squeeze(-1), grad.to(logits.dtype)

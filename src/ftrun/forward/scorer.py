@@ -4,23 +4,21 @@ It goes through the model's own `forward`, so that DDP, FSDP and DeepSpeed see a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from ftrun.forward.attention import gather_rows
-from ftrun.forward.batches import FILLER, MicroBatch, Tokens, collate
-from ftrun.forward.loss import ChunkedLoss, LogitRule
+from ftrun.forward.batches import FILLER, WORTH_SHARING, MicroBatch, Tokens, collate
+from ftrun.forward.buckets import Buckets
+from ftrun.forward.graphs import GraphedDecoder
+from ftrun.forward.loss import ChunkedLoss, Kernel, LogitRule
+from ftrun.forward.noise import Noise, token_keys
 from ftrun.model.rounding import fp32_arithmetic
-
-
-def must_end_run(problem: Exception) -> bool:
-    """A model that objects to a call does so on every rank. These strike one, so the ranks could not go on in step."""
-    of_device = isinstance(problem, torch.OutOfMemoryError | torch.AcceleratorError | torch.distributed.DistError)
-    return of_device or "CUDA error" in str(problem)
 
 
 class FastPath(ABC):
@@ -52,13 +50,18 @@ class Scorer:
         longest_example: int,
         budget: int,
         router_loss: bool = False,
+        noise: Noise | None = None,
     ) -> None:
         """`model` is the transformers model, inside any adapter. `budget` is a micro-batch's, in tokens."""
         self.model, self.device, self.dtype, self.router_loss = model, device, dtype, router_loss
-        self.longest_example, self.budget = longest_example, budget
+        self.longest_example, self.budget, self.noise = longest_example, budget, noise
         # With no fast path, the model's stock forward scores padded micro-batches.
         self.paths: Sequence[FastPath] = ()
-        self.flat = self.varlen = self.chunked = self.share_prefixes = False
+        self.flat = self.varlen = self.chunked = self.share_prefixes = self.compiled = False
+        self.share_from: float | None = WORTH_SHARING
+        self.loss_kernel: Kernel | None = None
+        self.graphs: GraphedDecoder | None = None
+        self.buckets: Buckets | None = None
         self.windows_seen: set[int | None] = set()
         self.config = model.config.get_text_config()
         self.stock_attention = self.config._attn_implementation
@@ -83,9 +86,20 @@ class Scorer:
         finally:
             self.use(before)
 
-    def collate(self, sequences: Sequence[Tokens], *, may_share: bool = True) -> MicroBatch:
-        share = may_share and self.share_prefixes
-        return collate(sequences or [FILLER], self.device, padded=not self.flat, share_prefixes=share)
+    def collate(self, sequences: Sequence[Tokens], step: int = 0) -> MicroBatch:
+        batch = self.on_host(sequences, step)
+        return self.on_device(self.buckets.filled(batch) if self.buckets else batch)
+
+    def on_host(self, sequences: Sequence[Tokens], step: int = 0) -> MicroBatch:
+        return collate(
+            sequences or [FILLER],
+            padded=not self.flat,
+            share_from=self.share_from if self.share_prefixes else None,
+            keys_of=partial(token_keys, seed=self.noise.seed, step=step) if self.noise else None,
+        )
+
+    def on_device(self, batch: MicroBatch) -> MicroBatch:
+        return batch.to(self.device, boundaries_too=self.varlen)
 
     @contextmanager
     def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
@@ -97,24 +111,46 @@ class Scorer:
         finally:
             self.dtype = before
 
-    def forward(self, *args: Any, micro_batch: MicroBatch | None = None, **kwargs: Any) -> Any:
+    def autocast(self) -> torch.autocast:
         # Without the cache each weight's 16-bit copy is freed after use, and never outlives a gather.
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+
+    def forward(self, *args: Any, micro_batch: MicroBatch | None = None, **kwargs: Any) -> Any:
+        with self.autocast():
             return self.stock_forward(*args, **kwargs) if micro_batch is None else self.score(micro_batch)
+
+    def begin(self, batch: MicroBatch) -> dict[str, Any]:
+        """Makes it the micro-batch at work, and gives the model's arguments."""
+        if self.noise:
+            self.noise.keys, self.noise.own_lengths = batch.keys, batch.own_lengths
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if not self.flat:
+            return inputs | {"attention_mask": batch.attention_mask}
+        return inputs | {
+            "position_ids": batch.position_ids,
+            "example_boundaries": batch.boundaries,
+            "longest_example": max(*batch.lengths, self.longest_example if self.compiled else 0),
+            "use_varlen": self.varlen,
+            "expand_index": batch.expand_index,
+            "unique_index": batch.unique_index,
+            "note_window": self.windows_seen.add,  # not the set itself, which FSDP would copy
+        }
+
+    def decode(self, batch: MicroBatch, stand_ins: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
+        """Each token's last hidden state. `stand_ins` take the place of the decoder's parameters of their names."""
+        decoder, inputs = self.model.base_model, self.begin(batch)
+        with self.autocast():
+            output = (
+                torch.func.functional_call(decoder, dict(stand_ins), (), inputs) if stand_ins else decoder(**inputs)
+            )
+        return output[0].flatten(0, 1)
 
     def score(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
         """Each target token's loss, and the router's loss if asked for."""
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if self.flat:
-            inputs |= {"position_ids": batch.position_ids, "example_lengths": batch.lengths}
-            inputs |= {"example_boundaries": batch.boundaries, "use_varlen": self.varlen}
-            inputs |= {"expand_index": batch.expand_index, "unique_index": batch.unique_index}
-            inputs["note_window"] = self.windows_seen.add  # not the set itself, which FSDP would copy
-        else:
-            inputs["attention_mask"] = batch.attention_mask
         if self.chunked:
-            hidden = gather_rows(batch.scored, self.model.base_model(**inputs)[0].flatten(0, 1))
-            return {"token_losses": self.head(hidden, batch.targets)}
+            decode = self.graphs if self.graphs and torch.is_grad_enabled() else self.decode
+            return {"token_losses": self.head(gather_rows(batch.scored, decode(batch)), batch.targets)}
+        inputs = self.begin(batch)
         output = self.stock_forward(**inputs, **({"output_router_logits": True} if self.router_loss else {}))
         logits = gather_rows(batch.scored, output.logits.flatten(0, 1)).float()
         scores = {"token_losses": nn.functional.cross_entropy(logits, batch.targets, reduction="none")}
@@ -126,5 +162,5 @@ class Scorer:
             return self.stock_head(hidden)
         bias = getattr(self.head, "bias", None)
         return ChunkedLoss.apply(
-            hidden, self.head.weight, bias, targets, self.rule, self.dtype, torch.is_grad_enabled()
+            hidden, self.head.weight, bias, targets, self.rule, self.dtype, torch.is_grad_enabled(), self.loss_kernel
         )

@@ -3,22 +3,18 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
 from ftrun import console
 from ftrun.forward.batches import Tokens
+from ftrun.forward.compiled_paths import CompiledPath, TokenLosses
+from ftrun.forward.failures import must_end_run
 from ftrun.forward.fast_paths import FAST_PATHS
-from ftrun.forward.scorer import FastPath, Scorer, must_end_run
-from ftrun.model.rounding import NOISE_MARGIN, distance, rounding_noise
+from ftrun.forward.scorer import FastPath, Scorer
+from ftrun.model.rounding import FP32_TOLERANCE, NOISE_MARGIN, distance, rounding_noise
 from ftrun.ranks.group import Group
 
-# The mean difference in a token's loss that fp32's own rounding explains.
-FP32_TOLERANCE = 2e-4
 
-
-def choose_paths(
-    scorer: Scorer, token_losses: Callable[[Sequence[Tokens]], torch.Tensor], samples: Sequence[Tokens], group: Group
-) -> list[FastPath]:
+def choose_paths(scorer: Scorer, token_losses: TokenLosses, samples: Sequence[Tokens], group: Group) -> list[FastPath]:
     """`token_losses` scores examples, with no gradient, by the scorer's current paths. All ranks choose the same."""
     examples = probe_examples(samples)
     expected = token_losses(examples)
@@ -52,6 +48,20 @@ def choose_paths(
     relevant = [path for path in FAST_PATHS if path.is_relevant(scorer)]
     possible = keep(relevant, lambda paths: paths[-1].why_not(scorer))
     return keep(possible, fault_of) if group.first_given(fault_of(possible)) else possible
+
+
+def add_compiled_paths(scorer: Scorer, paths: Sequence[CompiledPath], token_losses: TokenLosses, group: Group) -> None:
+    """On top of the paths in use, each that passes its trial on every rank."""
+    for path in paths:
+        if not path.is_relevant(scorer) or path.needs not in (None, *(other.name for other in scorer.paths)):
+            continue
+        if not (reason := group.first_given(path.why_not(scorer))):
+            with scorer.using([*scorer.paths, path]):
+                reason = group.first_given(path.trial(scorer, token_losses))
+        if reason:
+            console.say(f"{path.instead}: {reason}.")
+        else:
+            scorer.use([*scorer.paths, path])
 
 
 def probe_examples(samples: Sequence[Tokens]) -> list[Tokens]:

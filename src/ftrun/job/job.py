@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ftrun.checkpoints import resume
-from ftrun.checkpoints.identity import identify
+from ftrun.checkpoints.identity import ADDED_KEYS, identify
 from ftrun.checkpoints.resume import Start
 from ftrun.errors import UserError
 from ftrun.planning import Hardware, Plan, cheaper, make_plan, plan_as_dict
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ftrun.data import Prepared
 
 Planner = Callable[[Settings, "np.ndarray | None"], Plan]
-MEMORY_CHOICES = ("micro_batch_tokens", "recompute_layers", "keep_gathered")
+MEMORY_CHOICES = ("micro_batch_tokens", "recompute_layers", "keep_gathered", "keep_dequantized", "cuda_graphs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +36,24 @@ class Job:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return identify(self.settings, self.data, self.schedule)
+        return identify(self.settings, self.data, self.schedule) | {"noise": self.noise}
+
+    @property
+    def noise(self) -> str:
+        return noise_of(self.start)
 
     def record_failure(self, message: str) -> None:
         known = {"settings": self.settings.model_dump(mode="json"), "plan": plan_as_dict(self.plan)}
         known |= {"data": self.data.stats.as_stored()}
         with suppress(OSError):  # the failure itself may be a full disk, and is the one to tell of
             closing.record_failure(self.settings.local_output, message, known)
+
+
+def noise_of(start: Start) -> str:
+    """How dropout and NEFTune are made: "hashed", or "drawn" in a run that began that way."""
+    if not start.checkpoints:
+        return "hashed"
+    return str(start.checkpoints[0].record.identity.get("noise", ADDED_KEYS["noise"]))
 
 
 def planner_for(hardware: Hardware, **launched: Any) -> Planner:
@@ -111,7 +122,7 @@ def after_out_of_memory(settings: Settings, plan: Plan) -> Plan:
     while (
         plan.micro_batch_tokens > learned["micro_batch_tokens"]
         or plan.recompute_layers < learned["recompute_layers"]
-        or plan.keep_gathered > learned["keep_gathered"]
+        or any(getattr(plan, name) > learned.get(name, False) for name in MEMORY_CHOICES[2:])
     ) and (smaller := cheaper(plan, settings, plan.longest_example)):
         plan = replace(smaller, notes=list(dict.fromkeys([*plan.notes, note])))
     return plan

@@ -66,6 +66,8 @@ def worker_flags(settings: Settings, plan: Plan) -> list[str]:
         "micro_batch_tokens": plan.micro_batch_tokens,
         "recompute_layers": plan.recompute_layers,
     }
+    planned = {"compile": plan.compiled, "cuda_graphs": plan.cuda_graphs, "keep_dequantized": plan.keep_dequantized}
+    choices |= {name: True for name, chosen in planned.items() if chosen}
     # The launcher takes the rendezvous, recompute_layers replaces gradient_checkpointing, and the cache is built.
     unset = dict.fromkeys(("node_rank", "head_address", "head_port", "gradient_checkpointing"))
     return as_flags(settings.model_copy(update=choices | unset | {"rebuild_cache": False}))

@@ -37,3 +37,10 @@ def targets_for(class_name: str, settings: Settings) -> tuple[str, ...] | None:
     if isinstance(targets, dict):
         targets = next((names for key, names in targets.items() if re.search(key, class_name, re.IGNORECASE)), None)
     return () if targets == ("all-linear",) else targets
+
+
+def input_of(name: str, width: int) -> str:
+    """The same for linear layers that read one input, as q, k and v do."""
+    parent, _, own_name = name.rpartition(".")
+    # An output projection may be as wide as the projections before it, but has another input.
+    return name if re.match(r"o_|out|c_proj|dense$", own_name) else f"{parent}/{width}"

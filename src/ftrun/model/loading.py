@@ -1,6 +1,6 @@
 """Brings mapped weights onto the device a block at a time, under the one precision policy.
 
-Trainable weights are fp32, frozen ones are in the compute type or 4 bits. Each block is sharded before the
+Trainable weights are fp32, frozen ones are in the compute type or quantised. Each block is sharded before the
 next is read, so no rank ever holds the whole model.
 """
 
@@ -8,15 +8,28 @@ import ctypes
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
+from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit, Params4bit
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ftrun import console
+from ftrun.model import fp8
+from ftrun.model.layers import linear_layers
 from ftrun.model.opening import DTYPES
 from ftrun.settings import Settings
+
+
+def layers_to_quantize(model: nn.Module, settings: Settings) -> set[nn.Module]:
+    layers = linear_layers(model) if settings.quantized or settings.fp8 else {}
+    if unsuited := [name for name, layer in layers.items() if settings.fp8 and not fp8.suits(layer.weight)]:
+        such = f"{console.counted(len(unsuited), 'layer')}, such as {unsuited[0]}"
+        console.say(f"--fp8 leaves out {such}: it needs sides that are multiples of {fp8.SIDE_MULTIPLE}.")
+    return {layer for name, layer in layers.items() if name not in unsuited}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,7 @@ class WeightLoader:
     dtype: torch.dtype
     trainable_dtype: torch.dtype  # DeepSpeed keeps the fp32 weights itself, beside a copy in the compute type
     to_quantize: set[nn.Module]
+    keep_dequantized: bool = False
 
     def place(self, model: nn.Module, layers: list[nn.Module], shard: Callable[[nn.Module], None]) -> int:
         """Returns the most memory that this took at once."""
@@ -55,19 +69,29 @@ class WeightLoader:
         for parent in list(block.modules()):
             for name, child in parent.named_children():
                 if child in self.to_quantize:
-                    setattr(parent, name, self.in_4_bits(child))
+                    setattr(parent, name, self.quantized(child))
                     self.to_quantize.remove(child)
 
-    def in_4_bits(self, layer: nn.Module) -> Linear4bit:
-        settings = self.settings
-        assert isinstance(layer.weight, torch.Tensor)
+    def quantized(self, layer: Any) -> nn.Module:
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+        if self.settings.fp8:
+            return fp8.Fp8Linear(weight.to(self.device), layer.bias)
+        packed = self.in_4_bits(weight, layer.bias)
+        if not self.keep_dequantized:
+            return packed
+        unpacked = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        unpacked.weight = nn.Parameter(dequantize_4bit(packed.weight.data, packed.quant_state), requires_grad=False)
+        unpacked.bias = layer.bias
+        return unpacked
+
+    def in_4_bits(self, weight: torch.Tensor, bias: nn.Parameter | None) -> Linear4bit:
+        settings = self.settings
         dtype = DTYPES.get(settings.quant_compute_type, self.dtype)
         options = {"compress_statistics": settings.double_quant, "quant_type": settings.quant_type}
         quantized = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, device="meta", **options)
         # Stored as uint8, which no engine's mixed precision will cast.
         quantized.weight = Params4bit(weight.to(self.device, dtype), module=quantized, **options).to(self.device)
-        quantized.bias = layer.bias
+        quantized.bias = bias
         # Or bitsandbytes would repack the weights for inference at the first evaluation, for good.
         quantized.support_avx512bf16_for_cpu = False
         return quantized

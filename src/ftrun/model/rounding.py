@@ -1,13 +1,18 @@
 """Tells rounding from a fault: measures how far rounding moves a model's losses, and computes without it."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Tensors = Sequence[torch.Tensor]
 HALF = (torch.bfloat16, torch.float16)
+# The mean difference that fp32's own rounding explains: in a token's loss, or as a share of a tensor's values.
+FP32_TOLERANCE = 2e-4
 # Two computations that both round differ by about the measured noise. A sound one stays within this many times it.
 NOISE_MARGIN = 3.0
 # Elements of a weight that are widened at once. An output head or a stack of experts in fp32 would take gigabytes.
@@ -24,21 +29,45 @@ def uses_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def last_place(dtype: torch.dtype, device: torch.device) -> float:
+    """One unit in the last place of what products are computed with. TF32 has as many digits as fp16."""
+    return torch.finfo(torch.float16 if dtype == torch.float32 and uses_tf32(device) else dtype).eps
+
+
+class Agreement:
+    """How far tensors are from the expected ones, beside how far a nudge of one unit in the last place moves those."""
+
+    def __init__(self) -> None:
+        self.differences: list[float] = []
+        self.noises: list[float] = []
+
+    def add(self, found: Tensors, expected: Tensors, nudged: Tensors) -> None:
+        for own, wanted, other in zip(found, expected, nudged, strict=True):
+            if 0 < (size := float(wanted.abs().mean(dtype=torch.float32))) < math.inf:
+                self.differences.append(distance(own.float(), wanted) / size)
+                self.noises.append(distance(other.float(), wanted) / size)
+
+    def objection(self) -> str | None:
+        """By the mean, as rounding may send one token to another expert, and so move one tensor far."""
+        difference, tolerance = fmean(self.differences), FP32_TOLERANCE + NOISE_MARGIN * fmean(self.noises)
+        if difference <= tolerance:
+            return None
+        return f"its results differed by a share of {difference:.2g}, and rounding explains {tolerance:.2g}"
+
+
 def rounding_noise(model: Any, score: Callable[[], torch.Tensor], losses: torch.Tensor, dtype: torch.dtype) -> float:
     """How far `losses`, which `score` gave in `dtype`, are from a computation that differs only in its roundings.
 
     Scaling the embeddings by one unit in the last place changes every later rounding, and next to nothing else.
     """
-    if dtype == torch.float32:
-        if not uses_tf32(model.device):
-            return 0.0
-        dtype = torch.float16  # TF32 has as many digits
+    if dtype == torch.float32 and not uses_tf32(model.device):
+        return 0.0
 
     def scaled_by(factor: float) -> torch.Tensor:
         with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output * factor):
             return score()
 
-    unit = torch.finfo(dtype).eps
+    unit = last_place(dtype, model.device)
     return (distance(scaled_by(1 - unit), losses) + distance(scaled_by(1 + unit), losses)) / 2
 
 

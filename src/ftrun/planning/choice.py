@@ -1,7 +1,5 @@
-"""Chooses the profile and the fastest settings that fit, and says what would fit when nothing does."""
+"""Chooses the first profile that fits, and says what would fit when nothing does."""
 
-import math
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,21 +9,15 @@ from ftrun.errors import UserError
 from ftrun.hardware import Hardware
 from ftrun.planning.memory import PROCESS_BYTES, Estimate, Strategy
 from ftrun.planning.model_shape import ModelShape, read_shape
-from ftrun.planning.plan import Plan, Precision
+from ftrun.planning.plan import Plan
 from ftrun.planning.profiles import ENGINES, named_profile, with_own_profile
-from ftrun.planning.topology import SHARDED, Topology, topologies, topology_notes
+from ftrun.planning.speed import speed_notes
+from ftrun.planning.strategy import Lengths, fastest, free_bytes, global_batch_size, recompute_counts, without_compiling
+from ftrun.planning.topology import Topology, topologies, topology_notes
 from ftrun.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
-
-# Faster settings may fill memory up to this share. Only a run that would otherwise not fit uses the rest.
-COMFORTABLE = 0.9
-CPU_BUDGET = 1024
-# Tokens per micro-batch. A GPU is well used from about the first figure, and gains nothing past the second.
-# Sharded profiles get twice as many, because they all-gather the weights for each micro-batch.
-GPU_BUSY_BUDGET, GPU_LARGEST_BUDGET = 2048, 8192
-SMALLEST_BUDGET = 64
 
 
 def make_plan(
@@ -39,16 +31,24 @@ def make_plan(
 ) -> Plan:
     """The plan for examples of these `lengths`. The `launched_*` describe ranks that a user's launcher started."""
     settings = with_own_profile(settings)
+    require_fp8(settings, hardware)
     notes: list[str] = []
     if launched_ranks:
         started = {"num_processes": launched_ranks, "nodes": launched_nodes, "profile": launched_profile}
         settings, notes = under_launcher(settings, {name: value for name, value in started.items() if value})
-    longest, mean = lengths_of(settings, lengths)
     shape = read_shape(settings)
-    plan = first_that_fits(shape, settings, hardware, longest, mean)
+    plan = first_that_fits(shape, settings, hardware, lengths_of(settings, lengths))
     if not plan.fits:
         notes += what_would_fit(plan, shape, settings, hardware)
     return replace(plan, notes=plan.notes + notes)
+
+
+def require_fp8(settings: Settings, hardware: Hardware) -> None:
+    if settings.fp8 and not hardware.fp8:
+        raise UserError(
+            f"--fp8 needs an NVIDIA GPU with 8-bit products (Ada, Hopper or newer), and this is a {hardware.name}.\n"
+            "Drop --fp8. It changes the maths, so ftrun does not do that by itself."
+        )
 
 
 def under_launcher(settings: Settings, started: dict[str, object]) -> tuple[Settings, list[str]]:
@@ -63,97 +63,23 @@ def under_launcher(settings: Settings, started: dict[str, object]) -> tuple[Sett
     return settings.model_copy(update=started), notes
 
 
-def lengths_of(settings: Settings, lengths: "np.ndarray | None") -> tuple[int, float]:
+def lengths_of(settings: Settings, lengths: "np.ndarray | None") -> Lengths:
     if lengths is None or not len(lengths):
         longest = max(settings.max_seq_len, settings.block_size or 0)
-        return longest, longest
-    return int(lengths.max()), float(lengths.mean())
+        return Lengths(longest, longest)
+    return Lengths(int(lengths.max()), float(lengths.mean()), len(lengths))
 
 
-def first_that_fits(shape: ModelShape, settings: Settings, hardware: Hardware, longest: int, mean: float) -> Plan:
+def first_that_fits(shape: ModelShape, settings: Settings, hardware: Hardware, lengths: Lengths) -> Plan:
     """The last topology's plan if none fits."""
     passed_over = ""
     for topology in topologies(settings, hardware):
-        estimate = fastest(shape, settings, hardware, topology, longest, mean)
+        estimate = fastest(shape, settings, hardware, topology, lengths)
         plan = as_plan(estimate, hardware, topology._replace(reason=passed_over + topology.reason))
         if plan.fits:
             break
         passed_over += f"{plan.profile} {shortfall(plan)}; "
     return plan
-
-
-def fastest(
-    shape: ModelShape, settings: Settings, hardware: Hardware, topology: Topology, longest: int, mean: float
-) -> Estimate:
-    """Spends spare memory on less recomputation, then on keeping FSDP's weights gathered, then on more tokens."""
-    strategy = Strategy(
-        profile=topology.profile,
-        device=hardware.device,
-        ranks=topology.ranks,
-        nodes=topology.nodes,
-        precision=precision_of(settings, hardware),
-        longest=longest,
-        budget=0,
-    )
-    room = COMFORTABLE * free_bytes(hardware, topology)
-
-    def has_room(option: Strategy) -> bool:
-        return Estimate(shape, settings, option).peak() <= room
-
-    examples = math.ceil(global_batch_size(settings, topology.ranks) / topology.ranks)
-    # Twice a rank's mean tokens per step: nearly every step is then one micro-batch.
-    budgets = budgets_for(settings, strategy, share=min(examples * longest, max(longest, int(2 * examples * mean))))
-    busy = GPU_BUSY_BUDGET * (2 if topology.profile in SHARDED else 1)
-    modest = [budget for budget in budgets if budget <= busy] or budgets[-1:]
-    counts = recompute_counts(settings, shape)
-    options = [replace(strategy, budget=modest[0], recompute_layers=count) for count in counts]
-    options += [replace(options[-1], budget=budget) for budget in modest[1:]]
-    # Each option needs less memory than the one before. Take the first that fits, or else the last.
-    strategy = options[bisect_left(options, True, hi=len(options) - 1, key=has_room)]
-    if topology.profile == "fsdp" and has_room(gathered := replace(strategy, keep_gathered=True)):
-        strategy = gathered
-    larger = [replace(strategy, budget=budget) for budget in budgets if budget > strategy.budget]
-    return Estimate(shape, settings, next(filter(has_room, larger), strategy))
-
-
-def budgets_for(settings: Settings, strategy: Strategy, share: int) -> list[int]:
-    """Budgets worth trying, largest first. Below the longest example a smaller one saves nothing."""
-    if settings.micro_batch_tokens:
-        return [settings.micro_batch_tokens]
-    if strategy.device == "cpu":
-        cap = CPU_BUDGET
-    else:
-        cap = max(strategy.longest, GPU_LARGEST_BUDGET * (2 if strategy.profile in SHARDED else 1))
-    largest = min(cap, share)
-    smallest = min(largest, max(strategy.longest, SMALLEST_BUDGET))
-    powers = [2**power for power in range(largest.bit_length()) if 2**power > smallest]
-    return sorted({largest, smallest, *powers}, reverse=True)
-
-
-def recompute_counts(settings: Settings, shape: ModelShape) -> list[int]:
-    layers = len(shape.layers)
-    if settings.recompute_layers is not None:
-        return [min(settings.recompute_layers, layers)]
-    if settings.gradient_checkpointing is not None:
-        return [layers if settings.gradient_checkpointing else 0]
-    return list(range(layers + 1)) if shape.familiar else [layers]
-
-
-def precision_of(settings: Settings, hardware: Hardware) -> Precision:
-    if settings.precision != "auto":
-        return settings.precision
-    if hardware.fast_bf16:
-        return "bf16"
-    return "fp16" if hardware.device == "cuda" else "fp32"
-
-
-def global_batch_size(settings: Settings, ranks: int) -> int:
-    return settings.global_batch_size or settings.batch_size * settings.grad_accum * ranks
-
-
-def free_bytes(hardware: Hardware, topology: Topology) -> int:
-    sharing = topology.ranks // topology.nodes if hardware.device == "cpu" else 1
-    return hardware.device_bytes // sharing
 
 
 def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
@@ -166,6 +92,8 @@ def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
         notes.append(f"Offloading needs {size(host)} of RAM a node. To check that, end --hardware with such as +512GB.")
     if not shape.familiar and settings.gradient_checkpointing is None and settings.recompute_layers is None:
         notes.append("The estimate is rough for this model's layers, so gradient checkpointing is on.")
+    notes += speed_notes(settings, strategy)
+    eager = without_compiling(estimate, free)
     reloaded = shape.params * shape.stored_bytes
     return Plan(
         profile=strategy.profile,
@@ -179,6 +107,11 @@ def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
         micro_batch_tokens=strategy.budget,
         recompute_layers=strategy.recompute_layers,
         keep_gathered=strategy.keep_gathered,
+        keep_dequantized=strategy.keep_dequantized,
+        compiled=strategy.compiled,
+        cuda_graphs=strategy.cuda_graphs,
+        eager_micro_batch_tokens=eager.budget,
+        eager_recompute_layers=eager.recompute_layers,
         fits=sum(parts.values()) <= free and (hardware.host_bytes is None or host <= hardware.host_bytes),
         peak_bytes_per_device=sum(parts.values()),
         memory=parts,
@@ -207,12 +140,13 @@ def what_would_fit(plan: Plan, shape: ModelShape, settings: Settings, hardware: 
     """Each suggestion has been planned, and fits."""
 
     def fits(changes: dict[str, object], machines: Hardware = hardware, longest: int = plan.longest_example) -> bool:
-        return first_that_fits(shape, settings.model_copy(update=changes), machines, longest, longest).fits
+        return first_that_fits(shape, settings.model_copy(update=changes), machines, Lengths(longest, longest)).fits
 
     found = []
     for names, text in (
         (("micro_batch_tokens",), "leaving --micro-batch-tokens unset"),
         (("gradient_checkpointing", "recompute_layers"), "leaving gradient checkpointing to ftrun"),
+        (("keep_dequantized", "cuda_graphs"), "leaving --keep-dequantized and --cuda-graphs unset"),
         (("profile", "num_processes", "hsdp"), "leaving the profile and the number of ranks to ftrun"),
     ):
         if fits(dict.fromkeys(names)):
@@ -222,7 +156,7 @@ def what_would_fit(plan: Plan, shape: ModelShape, settings: Settings, hardware: 
     if not settings.uses_adapter and fits({"method": "lora"}):
         found.append("METHOD=lora")
     profile = "fsdp" if plan.engine == "deepspeed" and settings.profile else settings.profile
-    if not settings.quantized and fits({"method": "qlora", "quant_4bit": None, "profile": profile}):
+    if not (settings.quantized or settings.fp8) and fits({"method": "qlora", "quant_4bit": None, "profile": profile}):
         found.append("METHOD=qlora" if settings.quant_4bit is None else "METHOD=qlora with QUANT_4BIT unset")
     shorter = (2**power for power in range((plan.longest_example - 1).bit_length() - 1, 6, -1))
     if length := next((length for length in shorter if fits({}, longest=length)), None):
@@ -262,7 +196,9 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
     if not settings.micro_batch_tokens and budget > longest:
         budget = max(budget // 2, longest)
     shape = read_shape(settings)
-    if budget == plan.micro_batch_tokens and not plan.keep_gathered:
+    dequantized, graphs = plan.keep_dequantized and settings.keep_dequantized, plan.cuda_graphs and settings.cuda_graphs
+    gives_up = plan.keep_gathered or (plan.keep_dequantized, plan.cuda_graphs) != (bool(dequantized), bool(graphs))
+    if budget == plan.micro_batch_tokens and not gives_up:
         count = recompute_counts(settings, shape)[-1]
         if count <= plan.recompute_layers:
             return None
@@ -275,6 +211,9 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         longest=longest,
         budget=budget,
         recompute_layers=count,
+        keep_dequantized=bool(dequantized),
+        compiled=plan.compiled,
+        cuda_graphs=bool(graphs) and not count,
     )
     estimate = Estimate(shape, settings, strategy)
     return replace(
@@ -282,6 +221,10 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         micro_batch_tokens=budget,
         recompute_layers=count,
         keep_gathered=False,
+        keep_dequantized=strategy.keep_dequantized,
+        cuda_graphs=strategy.cuda_graphs,
+        eager_micro_batch_tokens=min(budget, plan.eager_micro_batch_tokens or budget),
+        eager_recompute_layers=max(count, plan.eager_recompute_layers or 0),
         memory=estimate.device_parts(),
         peak_bytes_per_device=estimate.peak(),
         host_bytes_per_node=estimate.host_bytes(),

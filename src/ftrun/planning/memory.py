@@ -39,6 +39,9 @@ class Strategy:
     budget: int  # tokens in a micro-batch
     recompute_layers: int = 0
     keep_gathered: bool = False
+    keep_dequantized: bool = False
+    compiled: bool = False
+    cuda_graphs: bool = False
 
 
 class Estimate:
@@ -56,6 +59,7 @@ class Estimate:
         self.casts = self.full and self.compute == 2 and strategy.profile not in SHARDED
         self.stream = 4 if self.casts else self.compute
         self.trainable = sum(map(self.trained_in, shape.blocks))
+        self.packed = settings.quantized and not strategy.keep_dequantized
         self.moments = 2 if settings.optimizer == "adamw" else 1
 
     def trained_in(self, block: BlockShape) -> int:
@@ -64,7 +68,7 @@ class Estimate:
         return self.shape.lora_rank * sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
 
     def packed_in(self, block: BlockShape) -> int:
-        return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) if self.settings.quantized else 0
+        return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) if self.packed else 0
 
     def frozen_bytes(self, block: BlockShape) -> float:
         return 0 if self.full else (block.params - self.packed_in(block)) * self.compute + self.packed_in(block) / 2
@@ -83,8 +87,10 @@ class Estimate:
 
     def saved_for_backward(self, block: BlockShape) -> float:
         """Bytes of the tensors that autograd saves in a layer's forward pass."""
+        if self.strategy.compiled and block.compiled_width:
+            return self.saved_when_compiled(block)
         size, dropout = self.compute, self.settings.lora_dropout
-        each = 4 * block.fp32_width + size * block.inner_width + (size if self.on_cpu else 1) * block.dropout_width
+        each = 4 * block.fp32_width + size * block.inner_width
         each += self.stream * block.trained_width * self.full + self.scores(block)
         input_kept = False
         for linear in block.linears:
@@ -95,20 +101,17 @@ class Estimate:
             own_copy = self.casts or not (self.full or fast or (size == 4 and not dropout))
             width: float = size * linear.inputs * (own_copy or not input_kept)
             if not self.full:
-                width += size * self.shape.lora_rank + linear.inputs * self.dropout_mask_bytes(fast)
+                width += size * self.shape.lora_rank
             each += width * linear.tokens
             input_kept = input_kept or not own_copy
         if self.settings.fast_paths and not self.on_cpu and size == 2 and not self.shape.keeps_scores:
             each -= size * block.attention_width * input_kept  # flash attention's output is the next layer's input
         return each * self.tokens + 2 * block.params * self.casts
 
-    def dropout_mask_bytes(self, fast_path: bool) -> float:
-        """Per input element of an adapter. On a CPU the fast path saves int64 indices of the dropped elements."""
-        if not (dropout := self.settings.lora_dropout):
-            return 0
-        if self.on_cpu:
-            return 8 * dropout if fast_path else 4
-        return 1
+    def saved_when_compiled(self, block: BlockShape) -> float:
+        """The compiler keeps the results of products and of attention, and makes the rest again."""
+        each = self.compute * block.compiled_width + 2 * self.stream * self.shape.hidden
+        return each * self.tokens + 2 * block.params * self.casts
 
     def scores(self, block: BlockShape) -> float:
         """Bytes of attention scores or mask that a token keeps."""
@@ -139,10 +142,14 @@ class Estimate:
         working = self.tokens * (3 * self.compute * last.widest + 2 * self.stream * shape.hidden + self.scores(last))
         working += max(kept, default=0) * (count == len(kept))
         matrix = max([last.expert_params * 2 / 3, *(linear.inputs * linear.outputs for linear in last.linears)])
-        working += matrix * (4 + 2 * self.casts if self.full else self.compute * self.settings.quantized)
+        working += matrix * (4 + 2 * self.casts if self.full else self.compute * self.packed)
         head = self.full * shape.vocabulary * shape.hidden * self.stream
 
         at_loss, in_layer, at_end = self.buffers()
+        if self.strategy.cuda_graphs:
+            # Their pool is set aside for good. Gradients are made in it, gathered in a buffer, and copied from there.
+            static = 3 * 4 * self.trainable + 2 * self.tokens * shape.hidden * self.stream
+            return [{"activations": held + working, "loss": self.loss(), "buffers": at_loss + static}]
         return [
             {"activations": held, "loss": self.loss(), "buffers": at_loss},
             {"activations": held + working, "loss": head * (shape.tied or self.fsdp), "buffers": in_layer},

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ftrun.errors import UserError
 from ftrun.model.files import init_adapter_folder, load_config
-from ftrun.model.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, language_model, targets_for
+from ftrun.model.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, input_of, language_model, targets_for
 from ftrun.settings import Settings
 from ftrun.storage.files import read_json
 
@@ -44,7 +44,7 @@ class BlockShape:
     inner_width: float = 0  # what attention and the MLP keep for the backward pass, whatever is trained
     trained_width: float = 0  # what norms and fused experts keep besides, when their weights are trained
     fp32_width: int = 0  # norms' inputs and a recurrence's states
-    dropout_width: int = 0
+    compiled_width: float = 0  # all that a compiled layer keeps but its residual stream; 0 where that is not known
     attention_width: int = 0
     widest: float = 0
     heads: int = 0
@@ -164,7 +164,7 @@ def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> B
         if "Norm" in type(part).__name__
     ]
     states = sum(part.A_log.numel() for _, part in parts if hasattr(part, "A_log"))
-    dropouts = [name for name, part in parts if getattr(part, "p", 0) and not name.endswith("attn_dropout")]
+    compiled = 2 * queries + 2 * keys + widened + sum(width for width, _ in normed)
     return BlockShape(
         params=count_params(parts[0][1]),
         linears=linears,
@@ -173,7 +173,7 @@ def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> B
         trained_width=sum(width for width, kind in normed if kind != "LayerNorm")
         + (fused_width / 3 + chosen * hidden) * bool(fused),
         fp32_width=sum(width for width, _ in normed) + KEPT_BY_A_SCAN * states,
-        dropout_width=hidden * len(dropouts),
+        compiled_width=0 if fused or states or not heads else compiled,
         attention_width=queries,
         widest=max(narrowed + fused_width / 3, queries),
         heads=heads,
@@ -190,9 +190,7 @@ def linears_in(parts: NamedModules, targets: str, expert_share: float) -> Iterat
             outputs, inputs = part.weight.shape if plain else part.weight.shape[::-1]
             usual = not READ_DIRECTLY.search(name)
             adapted = bool(re.fullmatch(targets, name)) if targets else usual and not EXPERTS_AND_ROUTERS.search(name)
-            parent, _, own_name = name.rpartition(".")
-            # An output projection may be as wide as the projections before it, but has another input.
-            source = object() if re.match(r"o_|out|c_proj|dense$", own_name) else (parent, inputs)
+            source = input_of(name, inputs)
             tokens = expert_share if re.search(r"\.experts\.\d", name) else 1
             yield LinearShape(inputs, outputs, adapted, usual, plain, source == before, tokens)
             before = source

@@ -21,6 +21,12 @@ class Plan:
     micro_batch_tokens: int
     recompute_layers: int  # how many of the first layers use gradient checkpointing
     keep_gathered: bool  # FSDP keeps whole weights and gradients for the length of a step
+    keep_dequantized: bool = False  # the 4-bit base's values are held in the compute type
+    compiled: bool = False
+    cuda_graphs: bool = False
+    # The budget and the recomputed layers to use if the layers do not compile, and so keep more for backward.
+    eager_micro_batch_tokens: int | None = None
+    eager_recompute_layers: int | None = None
     fits: bool
     peak_bytes_per_device: int
     memory: dict[str, int] = field(default_factory=dict)  # the peak's parts

@@ -71,8 +71,7 @@ class Schedule:
 
 
 def make_schedule(settings: Settings, examples: int, global_batch_size: int) -> Schedule:
-    # Rounded first: in floating point 1.1 x 10 is just over 11.
-    total = settings.max_steps or math.ceil(round(settings.epochs * math.ceil(examples / global_batch_size), 9))
+    total = settings.steps_for(examples, global_batch_size)
     seed = settings.order_seed if settings.shuffle else None
     return Schedule(
         examples=examples,

@@ -74,6 +74,8 @@ def require_possible(profile: str, settings: Settings, ranks: int) -> None:
     """Settings refuses these too, but cannot see into a profile file or a launcher."""
     if profile.startswith("zero3") and settings.quantized:
         raise UserError("ZeRO-3 cannot shard a 4-bit model. Use --profile fsdp, or METHOD=lora.")
+    if profile.startswith("zero3") and settings.fp8:
+        raise UserError("ZeRO-3 cannot shard an FP8 model. Use --profile fsdp, or drop --fp8.")
     if profile == "single" and ranks > 1:
         raise UserError(f"The single profile runs one process, not {ranks}. Use --profile ddp.")
     if settings.hsdp and profile != "fsdp":

@@ -12,7 +12,7 @@ from ftrun.settings.sources import flag_of, nearest
 
 FILE_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".ndjson"}
 ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
-QUANT_SETTINGS = ("quant_type", "quant_compute_type", "double_quant")
+QUANT_SETTINGS = ("quant_type", "quant_compute_type", "double_quant", "keep_dequantized")
 
 
 def could_be_hub_id(location: str) -> bool:

@@ -1,6 +1,7 @@
 """Every setting, typed and described once. Flags, variables, YAML keys and the docs all come from here."""
 
 import hashlib
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -44,6 +45,7 @@ class ModelSettings(SettingsSection):
     quant_type: Annotated[Literal["nf4", "fp4"], t.Word] = setting("nf4", "The 4-bit type.")
     quant_compute_type: Dtype = setting("auto", "Compute type of the 4-bit layers. auto follows precision.")
     double_quant: t.Switch = setting(True, "Quantise the quantisation constants too.")
+    fp8: t.Switch = setting(False, "With lora, do the frozen base's products in 8-bit floats. It changes the maths.")
     lora_rank: t.Count = setting(16, "Rank of the adapter.", bare=True)
     lora_alpha: t.Positive = setting(32.0, "The adapter's output is scaled by alpha / rank.", bare=True)
     lora_dropout: t.Fraction = setting(0.05, "Dropout on the adapter's input.", bare=True)
@@ -149,6 +151,12 @@ class LaunchSettings(SettingsSection):
         None, "Recompute activations to save memory.", bare=True, shown="on unless known to fit without")
     recompute_layers: t.Whole | None = setting(None, "Recompute only this many layers.", shown="planned")
     fast_paths: t.Switch = setting(True, "Use flat micro-batches and the other fast paths that pass the probe.")
+    compile: t.Switch | None = setting(
+        None, "Compile the decoder layers and the loss.", shown="on a GPU, if the run is long enough to repay it")
+    cuda_graphs: t.Switch | None = setting(
+        None, "Replay compiled layers as CUDA graphs.", shown="for small micro-batches, if there is room")
+    keep_dequantized: t.Switch | None = setting(
+        None, "Hold qlora's base dequantised: the same maths, faster.", shown="on a GPU, if there is room")
     hub_kernels: t.Switch = setting(False, "Let transformers fetch GPU kernels from the Hub, and run them.")
     force: t.Switch = setting(False, "Start even if the run is estimated not to fit.")
     max_restarts: t.Whole = setting(0, "Restart from the last checkpoint up to N times after a rank is lost.")
@@ -236,6 +244,10 @@ class Settings(
         default = 2e-4 if self.uses_adapter else 2e-5
         return default if self.learning_rate is None else self.learning_rate
 
+    def steps_for(self, examples: int, global_batch_size: int) -> int:
+        # Rounded first: in floating point 1.1 x 10 is just over 11.
+        return self.max_steps or math.ceil(round(self.epochs * math.ceil(examples / global_batch_size), 9))
+
     @property
     def row_limit(self) -> int | None:
         return min(self.limit or DEBUG_ROWS, DEBUG_ROWS) if self.debug else self.limit
@@ -278,6 +290,14 @@ class Settings(
                 self.merge_base == "dequantized" and not (self.quantized and self.save_mode == "merged")
             ),
             "ZeRO-3 cannot shard a 4-bit model. Use --profile fsdp, or METHOD=lora": zero and self.quantized,
+            "--fp8 is for a frozen base that is not in 4 bits. Use METHOD=lora": self.fp8 and (full or self.quantized),
+            "--fp8 needs --precision bf16": self.fp8 and self.precision not in ("auto", "bf16"),
+            "--cuda-graphs replays compiled layers, so it cannot go with --no-compile": (
+                self.cuda_graphs and self.compile is False
+            ),
+            "--compile and --cuda-graphs are fast paths, so they cannot go with --no-fast-paths": (
+                (self.compile or self.cuda_graphs) and not self.fast_paths
+            ),
             "--profile single runs one process. Drop --num-processes and --nodes, or use --profile ddp": (
                 self.profile == "single" and max(self.num_processes or 1, self.nodes or 1) > 1
             ),

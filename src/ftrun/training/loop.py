@@ -57,7 +57,7 @@ class TrainingLoop:
 
     def train_step(self, step: int, local_step: LocalStep, began: float) -> StepLine:
         job, ranks = self.job, self.engine.mesh.data_parallel
-        # Dropout depends on the seed, the step and the rank alone, so no generator's state need be stored.
+        # Whatever is drawn depends on the seed, the step and the rank alone, so no generator's state need be stored.
         torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, step, ranks.rank]).generate_state(1)[0]))
         learning_rate, examples = job.schedule.learning_rate(step), job.schedule.examples_of(step)
 
@@ -88,7 +88,7 @@ class TrainingLoop:
         """Each with the time at which it was asked for. The next is collated while this one trains."""
 
         def prepare(step: int) -> LocalStep:
-            return self.passes.local_step(self.job.data.train, self.job.schedule.examples_of(step))
+            return self.passes.local_step(self.job.data.train, self.job.schedule.examples_of(step), step)
 
         with ThreadPoolExecutor(1, initializer=self.engine.group.select_device) as background:
             upcoming = background.submit(prepare, self.progress.step + 1)

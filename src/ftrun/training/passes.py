@@ -9,7 +9,7 @@ import torch
 
 from ftrun.data import Examples
 from ftrun.engines.engine import Engine
-from ftrun.forward.batches import MicroBatch, Tokens
+from ftrun.forward.batches import MicroBatch, Tokens, unshared
 from ftrun.forward.scorer import Scorer
 from ftrun.planning.schedule import deal, heaviest_micro_batch
 from ftrun.ranks.rank import Rank
@@ -33,19 +33,27 @@ class Passes:
     rank: Rank
     offloading: AbstractContextManager[object] = field(default_factory=nullcontext)  # of saved activations
 
-    def collate(self, source: Examples, examples: list[int], *, may_share: bool = True) -> MicroBatch:
-        sequences = [sequence for index in examples for sequence in self.objective.sequences(source, index)]
-        return self.scorer.collate(sequences, may_share=may_share)
+    @property
+    def in_training_mode(self) -> bool:
+        return self.engine.wrapped.training and self.scorer.model.training
 
-    def local_step(self, source: Examples, examples: np.ndarray) -> LocalStep:
-        ranks, budget, padded = self.engine.mesh.data_parallel, self.scorer.budget, not self.scorer.flat
-        dealt = deal(examples, source.lengths, rank=ranks.rank, ranks=ranks.size, budget=budget, padded=padded)
-        return LocalStep(dealt, [self.collate(source, own) for own in dealt], self.objective.divisor(source, examples))
+    def sequences(self, source: Examples, examples: list[int]) -> list[Tokens]:
+        return [sequence for index in examples for sequence in self.objective.sequences(source, index)]
+
+    def deal(self, source: Examples, examples: np.ndarray, rank: int) -> list[list[int]]:
+        ranks, budget, padded = self.engine.mesh.data_parallel.size, self.scorer.budget, not self.scorer.flat
+        return deal(examples, source.lengths, rank=rank, ranks=ranks, budget=budget, padded=padded)
+
+    def local_step(self, source: Examples, examples: np.ndarray, step: int = 0) -> LocalStep:
+        dealt = self.deal(source, examples, self.engine.mesh.data_parallel.rank)
+        batches = [self.scorer.collate(self.sequences(source, own), step) for own in dealt]
+        return LocalStep(dealt, batches, self.objective.divisor(source, examples))
 
     def forward_backward(self, local_step: LocalStep, *, step_follows: bool = True) -> torch.Tensor:
         """Accumulates gradients, and returns each micro-batch's part of the step's loss."""
         engine, ranks, losses = self.engine, self.engine.mesh.data_parallel.size, []
-        engine.wrapped.train()
+        if not self.in_training_mode:  # a walk through every module, which a small model's step would notice
+            engine.wrapped.train()
         with self.offloading:
             for index, (examples, batch) in enumerate(zip(local_step.examples, local_step.micro_batches, strict=True)):
                 last = index == len(local_step.examples) - 1
@@ -65,7 +73,7 @@ class Passes:
         most, padded = self.engine.plan.global_batch_size, not self.scorer.flat
         heaviest = heaviest_micro_batch(source.lengths, self.scorer.budget, most, padded=padded)
         # Filler first, so that the heavy one meets gradients that are already there, as it may in a step.
-        batches = [self.collate(source, []), self.collate(source, heaviest, may_share=False)]
+        batches = [self.scorer.collate([]), self.scorer.collate(unshared(self.sequences(source, heaviest)))]
         self.forward_backward(LocalStep([[], []], batches, 1), step_follows=False)
         dtypes = self.engine.dtypes()
         self.engine.drop_gradients()

@@ -25,6 +25,8 @@ def tune_process(settings: Settings, rank: Rank, device: torch.device) -> None:
         torch.backends.cuda.matmul.allow_tf32 = settings.precision != "fp32" if options.tf32 is None else options.tf32
         if options.tf32 is not None:
             torch.backends.cudnn.allow_tf32 = options.tf32
+        # It plans anew for each length. From torch 2.16 on, variable-length attention would choose it too.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if parse_flag_from_env("ACCELERATE_CPU_AFFINITY"):
             set_numa_affinity(rank.local_index)
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

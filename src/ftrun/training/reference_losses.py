@@ -12,7 +12,7 @@ from ftrun.data import Examples
 from ftrun.data.schemas import IGNORED
 from ftrun.export import ReferenceLosses
 from ftrun.forward.batches import Tokens
-from ftrun.forward.scorer import must_end_run
+from ftrun.forward.failures import must_end_run
 from ftrun.model.rounding import rounding_noise, stock_losses
 from ftrun.training.passes import Passes
 

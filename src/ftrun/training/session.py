@@ -9,9 +9,6 @@ from ftrun import console, records
 from ftrun.checkpoints.progress import Progress
 from ftrun.errors import Stopped, UserError
 from ftrun.export import TrainedModel
-from ftrun.forward.compiling import compiler_errors_explained
-from ftrun.forward.fast_paths import FAST_PATHS
-from ftrun.forward.selection import choose_paths
 from ftrun.job.job import Job
 from ftrun.planning import plan_as_dict
 from ftrun.ranks.group import Group
@@ -22,6 +19,7 @@ from ftrun.training.loop import TrainingLoop
 from ftrun.training.process import tune_process
 from ftrun.training.recorder import Recorder, peak_memory
 from ftrun.training.reference_losses import measure_reference
+from ftrun.training.rehearsal import paths_record, rehearse
 from ftrun.training.replies import sample_replies
 from ftrun.training.saver import Saver, require_shared_location
 from ftrun.training.setup import OpenModel, put_on_devices, start_passes
@@ -33,6 +31,7 @@ def agreed(job: Job, group: Group) -> Job:
     pacing = ("save_steps", "eval_steps", "export_best", "early_stopping", "sample_replies", "fast_paths", "hsdp")
     own = job.identity | settings.model_dump(include=set(pacing))
     own |= {f"the {name} version": value for name, value in records.versions().items() if name != "python"}
+    own.pop("noise")  # it follows from the checkpoints
     own |= {"the held-out data": job.data.eval and job.data.eval.fingerprint(), "profile": job.plan.profile}
     own |= {"the training data": own.pop("tokens"), "the number of steps": job.schedule.total_steps}
     require_shared_location(settings, group)
@@ -78,7 +77,7 @@ def train(job: Job, opened: OpenModel, group: Group, rank: Rank) -> TrainedModel
     with tracking(settings, job.start.run_id, group) as trackers:
         recorder = Recorder(job, group, record, resume(job, saver), trackers)
         loop = TrainingLoop(job, passes, saver, recorder)
-        rehearse(loop)
+        rehearse(job, passes, recorder, finished=loop.finished)
         recorder.open(rank)
         loop.run()
     saver.wait()
@@ -112,20 +111,6 @@ def resume(job: Job, saver: Saver) -> Progress:
     return progress
 
 
-@compiler_errors_explained()
-def rehearse(loop: TrainingLoop) -> None:
-    """What can fail is tried before step 1: the fast paths, and the heaviest micro-batch."""
-    job, passes, recorder = loop.job, loop.passes, loop.recorder
-    with recorder.timed("probe"):
-        if job.settings.fast_paths:
-            samples = [job.data.train[index] for index in range(min(3, len(job.data.train)))]
-            passes.scorer.use(choose_paths(passes.scorer, passes.token_losses, samples, passes.engine.group))
-    with recorder.timed("heaviest_micro_batch"):
-        dtypes = passes.engine.dtypes() if loop.finished else passes.try_heaviest(job.data.train)
-    recorder.record.paths = {path.name: path in passes.scorer.paths for path in FAST_PATHS}
-    recorder.record.dtypes = dtypes | {"compute": [job.plan.precision]}
-
-
 def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
     job, settings, progress, saver = loop.job, loop.job.settings, loop.progress, loop.saver
     peak_bytes = loop.engine.group.gather(peak_memory(loop.engine.group.device))
@@ -133,6 +118,7 @@ def gather(loop: TrainingLoop, opened: OpenModel) -> TrainedModel:
     if step != progress.step:
         console.say(f"Exporting step {step}, which had the lowest held-out loss.")
         saver.load(saver.best_checkpoint(step), weights_only=True)
+    loop.recorder.update(**paths_record(job, loop.passes.scorer))  # the compiler may have given up on the way
     replies = sample_replies(loop.passes, job.data, len(progress.replies_before))
     samples = [old.model_copy(update={"after": new.reply}) for old, new in zip(progress.samples, replies, strict=False)]
     gathered_as = torch.float32 if settings.uses_adapter else opened.stored_dtype

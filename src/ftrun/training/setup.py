@@ -1,4 +1,4 @@
-"""Sets the model up: open, adapt, recompute, compile, then place, quantise and shard, a layer at a time."""
+"""Sets the model up: open, adapt and recompute; place, quantise and shard, a layer at a time; then add the noise."""
 
 import os
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from ftrun import console
 from ftrun.checkpoints.store import ModelDescription
 from ftrun.engines.choosing import make_engine
 from ftrun.engines.engine import Engine
-from ftrun.forward.compiling import compile_layers
+from ftrun.forward.noise import add_hashed_noise
 from ftrun.forward.scorer import Scorer
 from ftrun.job.job import Job
 from ftrun.model import adapters
-from ftrun.model.layers import language_model, linear_layers
-from ftrun.model.loading import WeightLoader
+from ftrun.model.layers import language_model
+from ftrun.model.loading import WeightLoader, layers_to_quantize
 from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
 from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
@@ -40,7 +40,7 @@ def open_and_adapt(job: Job) -> OpenModel:
     """Reads next to nothing, and needs no process group."""
     settings, trained_format = job.settings, job.data.format
     model = base = open_model(settings)
-    stored_dtype, to_quantize = base.dtype, set(linear_layers(base).values() if settings.quantized else ())
+    stored_dtype, to_quantize = base.dtype, layers_to_quantize(base, settings)
     new_rows = grow_embeddings(base, trained_format.vocab_size)
     if settings.uses_adapter:
         if job.start.checkpoints:
@@ -64,17 +64,17 @@ def open_and_adapt(job: Job) -> OpenModel:
 
 
 def put_on_devices(job: Job, opened: OpenModel, group: Group, record: RunRecord) -> Engine:
-    """Notes in `record` whether layers are compiled, and the most memory that loading took."""
-    settings, plan, options = job.settings, job.plan, trainer_options(job.settings)
+    """Notes in `record` the most memory that loading took."""
+    settings, plan = job.settings, job.plan
     engine = make_engine(opened.model, settings, plan, group)
     recompute(opened.base, plan.recompute_layers)
-    record.compiled = compile_layers(opened.base, options, plan)
     loader = WeightLoader(
         settings=settings,
         device=group.device,
         dtype=DTYPES[plan.precision],
         trainable_dtype=engine.trainable_dtype,
         to_quantize=opened.to_quantize,
+        keep_dequantized=plan.keep_dequantized,
     )
     wrapped_classes = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
     layers = decoder_layers(opened.base, wrapped_classes.split(",") if wrapped_classes else None)
@@ -84,6 +84,11 @@ def put_on_devices(job: Job, opened: OpenModel, group: Group, record: RunRecord)
 
 def start_passes(job: Job, base: Any, engine: Engine, rank: Rank) -> Passes:
     settings, plan, data, options = job.settings, job.plan, job.data, trainer_options(job.settings)
+    noise, neftune_alpha = None, options.neftune_noise_alpha or 0.0
+    if job.noise == "hashed":
+        noise = add_hashed_noise(base, settings.seed, neftune_alpha, engine.group.device)
+    elif neftune_alpha:
+        activate_neftune(base, neftune_alpha)
     scorer = Scorer(
         base,
         engine.group.device,
@@ -91,14 +96,13 @@ def start_passes(job: Job, base: Any, engine: Engine, rank: Rank) -> Passes:
         longest_example=max(int(source.lengths.max()) for source in (data.train, data.eval) if source),
         budget=plan.micro_batch_tokens,
         router_loss=bool(settings.router_loss),
+        noise=noise,
     )
     passes = Passes(engine, scorer, OBJECTIVES["sft"], rank)
     if options.activation_offloading:
         from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
         passes.offloading = get_act_offloading_ctx_manager(engine.model)
-    if options.neftune_noise_alpha is not None:
-        activate_neftune(base, options.neftune_noise_alpha)
     if "underflow_overflow" in options.debug:
         DebugUnderflowOverflow(engine.model)
     engine.start()

@@ -17,6 +17,8 @@ from pathlib import Path
 # place: the module, the class, the method, and the step that a call belongs to
 PLACES = {
     "planning": ("ftrun.job.job", None, "assemble", lambda *_: None),
+    "fp8_refusal": ("ftrun.planning.choice", None, "require_fp8", lambda *_: None),
+    "noise": ("ftrun.job.job", None, "noise_of", lambda *_: None),
     "step": ("ftrun.training.loop", "TrainingLoop", "train_step", lambda _, step, *__: step),
     "save": ("ftrun.training.saver", "Saver", "write_own_files", lambda _, __, progress: progress.step),
     "upload": ("ftrun.training.saver", "Saver", "send", lambda _, folder, *__: int(folder.rpartition("-")[2])),
@@ -79,6 +81,8 @@ def with_fault(original, fault, step_of):
     def faulty(*arguments):
         if is_due(fault, step_of(*arguments)):
             act(fault, arguments)
+            if "returns" in fault:
+                return fault["returns"]
         return original(*arguments)
 
     return faulty

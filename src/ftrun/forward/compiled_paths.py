@@ -1,0 +1,172 @@
+"""The fast paths that only training passes take. Each is tried forward and backward, outside any collective."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ftrun.forward.batches import FILLER, WORTH_SHARING, MicroBatch, RowSize, Tokens, collate
+from ftrun.forward.buckets import Buckets
+from ftrun.forward.compiling import Compile, LayerCompiler, compiler_for, fixed_random, with_gradients
+from ftrun.forward.failures import must_end_run, reason_of
+from ftrun.forward.graphs import GraphedDecoder
+from ftrun.forward.loss import Kernel, fused_loss_and_gradient, loss_and_gradient, rows_in_a_chunk
+from ftrun.forward.scorer import FastPath, Scorer
+from ftrun.model.layers import language_model
+from ftrun.model.opening import decoder_layers
+from ftrun.model.rounding import Agreement, last_place
+from ftrun.planning.plan import Plan
+from ftrun.settings import Settings
+from ftrun.settings.trainer_block import trainer_options
+
+TokenLosses = Callable[[Sequence[Tokens]], torch.Tensor]
+
+
+@dataclass
+class Workload:
+    """What the compiled paths are made for. It is the same on every rank."""
+
+    settings: Settings
+    plan: Plan
+    micro_batches: Sequence[Sequence[Tokens]]  # a sample of the run's
+    most_examples: int  # that any micro-batch may hold
+    drawn_noise: bool
+
+    @cached_property
+    def compile(self) -> Compile:
+        return compiler_for(self.settings)
+
+    @cached_property
+    def prefixes_pay(self) -> bool:
+        sizes = [collate(examples, padded=False, share_from=0).size for examples in self.micro_batches]
+        return sum(size.tokens for size in sizes) <= (1 - WORTH_SHARING) * sum(size.expanded for size in sizes)
+
+    @property
+    def usual(self) -> Sequence[Tokens]:
+        """The micro-batch of median size."""
+        by_size = sorted(self.micro_batches, key=lambda examples: sum(len(input_ids) for input_ids, _ in examples))
+        return by_size[len(by_size) // 2]
+
+
+class CompiledPath(FastPath):
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+
+    @abstractmethod
+    def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
+        """With the path switched on: prepares it, and gives the reason if it does not agree with the eager one."""
+
+
+class CompiledLayers(CompiledPath):
+    name, instead = "compiled_layers", "The layers are not compiled"
+    layers: LayerCompiler | None = None
+
+    def why_not(self, scorer: Scorer) -> str | None:
+        if self.workload.plan.engine == "deepspeed":
+            return "ZeRO-3 gathers weights in hooks that torch.compile cannot follow"
+        if not scorer.flat:
+            return "padded micro-batches would each be compiled anew"
+        if scorer.router_loss:
+            return "the router's loss is collected by hooks"
+        if self.workload.drawn_noise:
+            return "this run began with dropout or noise that is drawn, and keeps it"
+        return self.layers.failure if self.layers else None
+
+    def switch(self, scorer: Scorer, *, on: bool) -> None:
+        self.layers = self.layers or LayerCompiler(decoder_layers(language_model(scorer.model)), self.workload.compile)
+        self.layers.switch(on=on)
+        # One graph cannot serve rows both with and without shared prefixes, so the run has one kind.
+        scorer.share_from = (0 if self.workload.prefixes_pay else None) if on else WORTH_SHARING
+        scorer.compiled = on
+
+    def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
+        assert self.layers
+        with self.layers.on_trial(scorer) as agreement:
+            token_losses(self.workload.usual)
+        return self.layers.failure or agreement.objection()
+
+
+class CompiledLoss(CompiledPath):
+    name, instead, needs = "compiled_loss", "The loss is not compiled", "chunked_loss"
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self.workload.compile(fused_loss_and_gradient)
+
+    def switch(self, scorer: Scorer, *, on: bool) -> None:
+        scorer.loss_kernel = self.kernel if on else None
+
+    def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
+        vocabulary = getattr(scorer.head.weight, "ds_shape", scorer.head.weight.shape)[0]
+        rows = max(2, min(len(scorer.on_host(self.workload.usual).targets), rows_in_a_chunk(vocabulary, scorer.device)))
+        logits, agreement = fixed_random((rows, vocabulary), scorer.device, scorer.dtype), Agreement()
+        targets = torch.arange(rows, device=scorer.device) % vocabulary
+        expected, nudged = (
+            loss_and_gradient(logits[:8].float() * factor, targets[:8, None], scorer.rule, True)
+            for factor in (1, 1 + last_place(scorer.dtype, scorer.device))
+        )
+        for tensor in (logits, targets):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        try:
+            with torch.no_grad(), scorer.autocast():
+                found = [result[:8] for result in self.kernel(logits, targets, scorer.rule)]
+        except Exception as problem:  # the compiler and Triton each have their own kinds
+            if must_end_run(problem):
+                raise
+            return f"compiling failed ({reason_of(problem)})"
+        agreement.add(found, expected, nudged)
+        return agreement.objection()
+
+
+class CudaGraphs(CompiledPath):
+    name, instead = "cuda_graphs", "Kernels are launched one by one, with no CUDA graphs"
+    captured: tuple[GraphedDecoder, Buckets] | None = None
+
+    def is_relevant(self, scorer: Scorer) -> bool:
+        return self.workload.plan.cuda_graphs
+
+    def why_not(self, scorer: Scorer) -> str | None:
+        if not (scorer.compiled and scorer.varlen and scorer.chunked):
+            return "they need compiled layers, flash attention and the chunked loss"
+        if trainer_options(self.workload.settings).activation_offloading:
+            return "activations are offloaded"
+        return None
+
+    def switch(self, scorer: Scorer, *, on: bool) -> None:
+        scorer.graphs, scorer.buckets = self.captured if on and self.captured else (None, None)
+
+    def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
+        try:
+            buckets = self.buckets(scorer)
+            empty = scorer.on_host([FILLER])
+            templates = [scorer.on_device(buckets.filled_to(size, empty)) for size in reversed(buckets.sizes)]
+            scorer.model.train()
+            graphs = GraphedDecoder(scorer.decode, scorer.model.base_model, templates)
+            objection = self.compare(
+                scorer, graphs, scorer.on_device(buckets.filled(scorer.on_host(self.workload.usual)))
+            )
+        except Exception as problem:  # even a device's: a capture that failed leaves the device as it was
+            objection = f"the capture failed ({reason_of(problem)})"
+        if not objection:
+            self.captured = graphs, buckets
+        return objection
+
+    def buckets(self, scorer: Scorer) -> Buckets:
+        typical = [scorer.on_host(examples).size for examples in self.workload.micro_batches]
+        tokens = max(scorer.budget, self.workload.plan.longest_example)
+        largest = RowSize(tokens, tokens, self.workload.most_examples)
+        return Buckets.covering(typical, largest, scorer.longest_example)
+
+    def compare(self, scorer: Scorer, graphs: GraphedDecoder, batch: MicroBatch) -> str | None:
+        """On examples that the capture never saw. The kernels are the same, so only the order of sums may differ."""
+        found, expected, again = (
+            with_gradients(run(batch), graphs.parameters) for run in (graphs, scorer.decode, scorer.decode)
+        )
+        agreement, unit = Agreement(), last_place(scorer.dtype, scorer.device)
+        agreement.add(found, expected, [tensor.float() * (1 + unit) for tensor in again])
+        return agreement.objection()
+
+
+COMPILED_PATHS = (CompiledLayers, CompiledLoss, CudaGraphs)

@@ -1,0 +1,16 @@
+"""Which errors a run can go on after, and how one is told in a line."""
+
+import textwrap
+
+import torch
+
+
+def must_end_run(problem: Exception) -> bool:
+    """A model that objects to a call does so on every rank. These strike one, so the ranks could not go on in step."""
+    of_device = isinstance(problem, torch.OutOfMemoryError | torch.AcceleratorError | torch.distributed.DistError)
+    return of_device or "CUDA error" in str(problem)
+
+
+def reason_of(problem: Exception) -> str:
+    """The compiler's errors go on for pages after their first paragraph."""
+    return textwrap.shorten(str(problem).strip().partition("\n\n")[0] or type(problem).__name__, 240)

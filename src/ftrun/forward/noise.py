@@ -1,0 +1,140 @@
+"""Dropout and NEFTune from a hash, so that a token gets the same noise on every layout, and no mask is kept.
+
+A token's key is a hash of the seed, the step and its example up to that token. Examples that share a prefix
+therefore share its noise, whether or not it is computed once. Each input of each layer has a key for every
+column, and an element's random number is the product of the two keys, modulo 2^32.
+"""
+
+import math
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ftrun.model.layers import input_of, language_model
+
+# Runs a function again in the backward pass instead of saving what it makes. The compiler keeps to that too.
+remade = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function. Checkpoints depend on it, which rules out a library's generator."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def keys_from(values: np.ndarray, seed: int, stream: int) -> np.ndarray:
+    """Odd, so that multiplying by one loses no bits."""
+    salt = mixed(mixed(np.array([seed], dtype=np.uint64)) + np.uint64(stream))
+    return (mixed(values.astype(np.uint64) + salt) >> 32 | 1).astype(np.uint32).view(np.int32)
+
+
+def token_keys(input_ids: np.ndarray, positions: np.ndarray, seed: int, step: int) -> np.ndarray:
+    """For examples laid end to end, each with positions from 0."""
+    terms = mixed(positions.astype(np.uint64) << 32 | input_ids.astype(np.uint64))
+    sums, first = terms.cumsum(), np.arange(len(terms)) - positions
+    return keys_from(sums - sums[first] + terms[first], seed, step)
+
+
+@dataclass
+class Noise:
+    """What the noise of the micro-batch at work is made from. It lasts through that one's backward pass."""
+
+    seed: int
+    neftune_alpha: float = 0.0
+    keys: torch.Tensor | None = None
+    own_lengths: torch.Tensor | None = None  # of each token's example
+
+    def column_keys(self, name: str, width: int, device: torch.device) -> torch.Tensor:
+        stream = 2**32 + zlib.crc32(name.encode())  # apart from every step's
+        return torch.from_numpy(keys_from(np.arange(width), self.seed, stream)).to(device)
+
+
+class DrawnMasks:
+    """From torch's generator: for rows that are not the micro-batch's tokens, and for runs that began that way."""
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def draw(self, rows: torch.Tensor) -> torch.Tensor:
+        """The elements to zero: a mask, or on a CPU, where masks are slow to draw, their places."""
+        if rows.device.type != "cpu":
+            return torch.empty_like(rows, dtype=torch.bool).bernoulli_(self.p)
+        chance, size = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ())))), rows.numel()
+        # A Poisson number of uniform draws hits each place independently, and at this rate with the chance `p`.
+        return torch.from_numpy(chance.integers(size, size=chance.poisson(-size * math.log1p(-self.p))))
+
+    def kept(self, drawn: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        if drawn.dtype == torch.bool:
+            return ~drawn
+        return rows.new_ones(rows.numel()).index_fill_(0, drawn, 0).view(rows.shape)
+
+
+class HashedDropout(nn.Dropout):
+    def __init__(self, p: float, noise: Noise, columns: torch.Tensor) -> None:
+        super().__init__(p)
+        self.noise, self.columns = noise, columns
+        self.threshold = int(p * 2**32) - 2**31
+
+    def has_keys_for(self, inputs: torch.Tensor) -> bool:
+        keys, width = self.noise.keys, inputs.shape[-1]
+        return keys is not None and width == len(self.columns) and inputs.numel() == keys.shape[0] * width
+
+    def draw(self, rows: torch.Tensor) -> torch.Tensor:
+        assert self.noise.keys is not None
+        return self.noise.keys
+
+    def kept(self, drawn: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        numbers = drawn[:, None] * self.columns
+        if torch.compiler.is_compiling() or rows.is_cuda:
+            return numbers >= self.threshold
+        return numbers.ge_(self.threshold).to(rows.dtype)  # a CPU's kernels are several times slower on booleans
+
+    def unscaled(self, inputs: torch.Tensor) -> torch.Tensor:
+        def drop(values: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+            return values * self.kept(keys, values).view(values.shape)
+
+        return remade(drop, inputs, self.draw(inputs))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.training and self.has_keys_for(input):
+            return self.unscaled(input) / (1 - self.p)
+        return super().forward(input)
+
+
+def add_hashed_noise(model: Any, seed: int, neftune_alpha: float, device: torch.device) -> Noise | None:
+    """Replaces the adapters' dropout and the model's own. None if there is no noise to make."""
+    noise, embedding = Noise(seed, neftune_alpha), model.get_input_embeddings()
+    width_of_own = getattr(embedding.weight, "ds_shape", embedding.weight.shape)[-1]
+    modules, inside = dict(model.named_modules()), set(language_model(model).modules())
+    # Projections of one input share a mask, so that a compiled layer makes one dropped copy.
+    columns: dict[str, torch.Tensor] = {}
+    for name, module in modules.items():
+        if type(module) is nn.Dropout and 0 < module.p < 1 and module in inside:
+            adapted = name.partition(".lora_dropout.")[0]
+            layer = modules[adapted]
+            width = layer.in_features if isinstance(layer, LoraLayer) else width_of_own
+            source = input_of(adapted, width) if isinstance(layer, LoraLayer) else name
+            columns.setdefault(source, noise.column_keys(source, width, device))
+            model.set_submodule(name, HashedDropout(module.p, noise, columns[source]).train(module.training))
+    if neftune_alpha:
+        hook = partial(with_neftune, noise, noise.column_keys("neftune", width_of_own, device))
+        embedding.register_forward_hook(hook)
+    return noise if columns or neftune_alpha else None
+
+
+def with_neftune(noise: Noise, columns: torch.Tensor, module: nn.Module, _: Any, output: torch.Tensor) -> torch.Tensor:
+    """Uniform noise of up to alpha / sqrt(the example's length x the width), as in the NEFTune paper."""
+    if not module.training:
+        return output
+    assert noise.keys is not None and noise.own_lengths is not None
+    size = (noise.own_lengths * float(len(columns))).rsqrt() * (noise.neftune_alpha / 2**31)
+    return output + (noise.keys[:, None] * columns * size[:, None]).to(output.dtype).view(output.shape)

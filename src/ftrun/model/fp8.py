@@ -1,0 +1,73 @@
+"""Frozen linear layers whose products are in 8-bit floats, with a scale for each token and each row of the weight."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = torch.finfo(E4M3).max
+SIDE_MULTIPLE = 16  # what the kernels need
+
+
+def suits(weight: torch.Tensor) -> bool:
+    return not any(side % SIDE_MULTIPLE for side in weight.shape)
+
+
+def in_8_bits(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values, and a column of scales that they are to be multiplied by."""
+    scales = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / LARGEST
+    return (rows.float() / scales).clamp(-LARGEST, LARGEST).to(E4M3).contiguous(), scales
+
+
+def rounded(weight: torch.Tensor) -> torch.Tensor:
+    """An (outputs, inputs) weight as an `Fp8Linear` holds it, in fp32."""
+    values, scales = in_8_bits(weight)
+    return values.float() * scales
+
+
+def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`rows @ matrix.T` in fp32. The scales are applied outside the kernel, which every card with FP8 then has."""
+    values, scales = in_8_bits(rows)
+    one = scales.new_ones(())
+    return torch._scaled_mm(values, matrix.view(E4M3).T, one, one, out_dtype=torch.bfloat16) * scales
+
+
+class Fp8Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, weight: torch.Tensor, transposed: torch.Tensor, scales: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(transposed, scales)
+        return (product(rows, weight) * scales).to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (transposed, scales), (grad,) = ctx.saved_tensors, grad_outputs
+        return product(grad * scales, transposed).to(grad.dtype), None, None, None
+
+
+class Fp8Linear(nn.Module):
+    """Holds the weight both ways round, as the kernels take only one layout: as many bytes as 16 bits take."""
+
+    scales: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        values, scales = in_8_bits(weight)
+        self.out_features, self.in_features = weight.shape
+        # As bytes, which no engine's mixed precision will cast.
+        self.weight = nn.Parameter(values.view(torch.uint8), requires_grad=False)
+        self.transposed = nn.Parameter(self.weight.T.contiguous(), requires_grad=False)
+        self.register_buffer("scales", scales.flatten())
+        self.bias = bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.reshape(-1, self.in_features)
+        if torch.is_autocast_enabled(inputs.device.type):
+            rows = rows.to(torch.get_autocast_dtype(inputs.device.type))
+            output = Fp8Function.apply(rows, self.weight, self.transposed, self.scales)
+        else:  # the export's check, in fp32
+            output = rows @ (self.weight.view(E4M3).to(rows.dtype) * self.scales[:, None]).T
+        output = output.view(*inputs.shape[:-1], self.out_features)
+        return output if self.bias is None else output + self.bias

@@ -1,0 +1,85 @@
+"""Whether compiling and CUDA graphs would pay. It goes by one H100's times: a slower card only gains sooner."""
+
+import math
+from dataclasses import dataclass
+
+from ftrun.planning.memory import Strategy
+from ftrun.planning.model_shape import ModelShape
+from ftrun.planning.topology import SHARDED
+from ftrun.settings import Settings
+from ftrun.settings.trainer_block import trainer_options
+
+COMPILING_SECONDS = 45
+# A layer's forward and backward pass. Compiled, it takes this long for each token and parameter, and eager a third
+# longer. However few the tokens, Python takes the other two times to launch its kernels.
+SECONDS_A_PRODUCT, EAGER_SLOWDOWN = 1e-14, 1.35
+EAGER_LAUNCH_SECONDS, COMPILED_LAUNCH_SECONDS = 9e-3, 4e-3
+
+
+@dataclass(frozen=True)
+class StepWork:
+    shape: ModelShape
+    tokens: float  # of one rank
+    steps: int | None  # None without a dataset
+
+    def layer_seconds(self, budget: int) -> float:
+        """Of a compiled layer's kernels, for one micro-batch."""
+        params = max((block.params - block.expert_params for block in self.shape.layers), default=0)
+        return SECONDS_A_PRODUCT * params * self.tokens / math.ceil(self.tokens / budget)
+
+    def bound_by_launches(self, budget: int) -> bool:
+        # Beyond twice the launches' time, filling rows up to a graph's size costs what the graph saves.
+        return self.layer_seconds(budget) < 2 * COMPILED_LAUNCH_SECONDS
+
+    def repays_compiling(self, budget: int) -> bool:
+        kernels = self.layer_seconds(budget)
+        saved = max(EAGER_SLOWDOWN * kernels, EAGER_LAUNCH_SECONDS) - max(kernels, COMPILED_LAUNCH_SECONDS)
+        calls = (self.steps or math.inf) * math.ceil(self.tokens / budget) * len(self.shape.layers)
+        return calls * saved > COMPILING_SECONDS
+
+
+def asked_to_compile(settings: Settings) -> bool | None:
+    options = trainer_options(settings)
+    in_block = options.torch_compile or options.torch_compile_backend or options.torch_compile_mode
+    return True if settings.compile is None and (settings.cuda_graphs or in_block) else settings.compile
+
+
+def why_not_compiled(settings: Settings, strategy: Strategy) -> str | None:
+    if strategy.profile.startswith("zero3"):
+        return "ZeRO-3 gathers weights in hooks that torch.compile cannot follow"
+    return None if settings.fast_paths else "the fast paths are off"
+
+
+def compiles(settings: Settings, strategy: Strategy, work: StepWork, budget: int) -> bool:
+    if (wanted := asked_to_compile(settings)) is None:
+        # FP8's conversions cost more than its products save, unless they are fused.
+        wanted = strategy.device == "cuda" and (settings.fp8 or work.repays_compiling(budget))
+    return wanted and not why_not_compiled(settings, strategy)
+
+
+def why_no_graphs(strategy: Strategy) -> str | None:
+    if strategy.device != "cuda":
+        return "this run is on a CPU"
+    if strategy.profile in SHARDED:
+        return "sharded weights do not stay in one place"
+    if strategy.precision == "fp32":
+        return "they need flash attention, and so a 16-bit type"
+    return "layers are recomputed" if strategy.recompute_layers else None
+
+
+def may_dequantize(settings: Settings, strategy: Strategy) -> bool:
+    return settings.quantized and settings.quant_compute_type in ("auto", strategy.precision)
+
+
+def speed_notes(settings: Settings, strategy: Strategy) -> list[str]:
+    """What was asked for, and is not planned."""
+    notes = []
+    if asked_to_compile(settings) and not strategy.compiled:
+        notes.append(f"The layers are not compiled: {why_not_compiled(settings, strategy)}.")
+    if settings.compile is False and asked_to_compile(settings.model_copy(update={"compile": None})):
+        notes.append("--no-compile decides over the trainer: block's torch_compile keys.")
+    if settings.cuda_graphs and not strategy.cuda_graphs:
+        notes.append(f"No CUDA graphs are used: {why_no_graphs(strategy)}.")
+    if settings.keep_dequantized and settings.quantized and not strategy.keep_dequantized:
+        notes.append("The base stays in 4 bits: --quant-compute-type is not the run's precision.")
+    return notes

@@ -1,0 +1,87 @@
+"""What can fail is tried before step 1: the fast paths, the compiler, and the heaviest micro-batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftrun import console
+from ftrun.forward.compiled_paths import COMPILED_PATHS, CompiledLayers, Workload
+from ftrun.forward.compiling import launchers_backend
+from ftrun.forward.fast_paths import FAST_PATHS
+from ftrun.forward.scorer import Scorer
+from ftrun.forward.selection import add_compiled_paths, choose_paths
+from ftrun.job.job import Job
+from ftrun.settings.trainer_block import trainer_options
+from ftrun.training.passes import Passes
+from ftrun.training.recorder import Recorder
+from ftrun.training.setup import recompute
+
+SAMPLED_STEPS = 64
+
+
+def rehearse(job: Job, passes: Passes, recorder: Recorder, *, finished: bool) -> None:
+    settings, scorer, group = job.settings, passes.scorer, passes.engine.group
+    samples = [job.data.train[index] for index in range(min(3, len(job.data.train)))]
+    with recorder.timed("probe"):
+        if settings.fast_paths:
+            scorer.use(choose_paths(scorer, passes.token_losses, samples, group))
+    wanted = job.plan.compiled or (launchers_backend() and settings.compile is None and settings.fast_paths)
+    if group.from_first(bool(wanted)) and not finished:
+        console.say("Compiling.")
+        with recorder.timed("compiling"):
+            workload = workload_of(job, passes)
+            add_compiled_paths(scorer, [path(workload) for path in COMPILED_PATHS], passes.token_losses, group)
+        if not scorer.compiled:
+            make_room_for_eager_layers(job, scorer)
+    with recorder.timed("heaviest_micro_batch"):
+        before = generator_state(group.device)
+        dtypes = passes.engine.dtypes() if finished else passes.try_heaviest(job.data.train)
+    if not generator_state(group.device).equal(before) or (job.noise == "drawn" and has_noise(job)):
+        cause = (
+            "this run began with drawn noise, and keeps it" if job.noise == "drawn" else "the model draws its own noise"
+        )
+        console.say(f"Dropout depends on the ranks and the micro-batches: {cause}.")
+    recorder.record = recorder.record.model_copy(update=paths_record(job, scorer))
+    recorder.record.dtypes = dtypes | {"compute": [job.plan.precision]}
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def has_noise(job: Job) -> bool:
+    settings = job.settings
+    return bool((settings.uses_adapter and settings.lora_dropout) or trainer_options(settings).neftune_noise_alpha)
+
+
+def workload_of(job: Job, passes: Passes) -> Workload:
+    """From rank zero's micro-batches, which are like any other's."""
+    train, schedule = job.data.train, job.schedule
+    last = min(schedule.total_steps, schedule.steps_per_epoch)
+    steps = np.unique(np.linspace(1, last, SAMPLED_STEPS).astype(int)).tolist()
+    dealt = [own for step in steps for own in passes.deal(train, schedule.examples_of(step), rank=0) if own]
+    most = min(schedule.global_batch_size, max(1, passes.scorer.budget // int(train.lengths.min())))
+    return Workload(
+        settings=job.settings,
+        plan=job.plan,
+        micro_batches=[passes.sequences(train, own) for own in dealt[:: -(-len(dealt) // (2 * SAMPLED_STEPS))]],
+        most_examples=most * len(passes.sequences(train, [0])),
+        drawn_noise=job.noise == "drawn" and has_noise(job),
+    )
+
+
+def make_room_for_eager_layers(job: Job, scorer: Scorer) -> None:
+    plan = job.plan
+    budget, count = plan.eager_micro_batch_tokens or scorer.budget, plan.eager_recompute_layers or 0
+    if budget < plan.micro_batch_tokens or count > plan.recompute_layers:
+        scorer.budget = budget
+        recompute(scorer.model, count)
+        console.say(f"They need more memory so: micro-batches have up to {budget} tokens, and {count} are recomputed.")
+
+
+def paths_record(job: Job, scorer: Scorer) -> dict[str, Any]:
+    given_up = [path for path in scorer.paths if isinstance(path, CompiledLayers) and path.why_not(scorer)]
+    running = {path.name for path in scorer.paths if path not in given_up}
+    paths = {name: name in running for name in (*(p.name for p in FAST_PATHS), *(p.name for p in COMPILED_PATHS))}
+    return {"paths": paths | {"dequantized_weights": job.plan.keep_dequantized}, "compiled": paths["compiled_layers"]}

@@ -1,0 +1,69 @@
+"""A model and its scorer in this process, as a rank sets them up."""
+
+import numpy as np
+import torch
+
+from ftrun import Settings
+from ftrun.forward.fast_paths import FAST_PATHS
+from ftrun.forward.noise import add_hashed_noise
+from ftrun.forward.scorer import Scorer
+from ftrun.model import adapters
+from ftrun.model.loading import WeightLoader, layers_to_quantize
+from ftrun.model.opening import decoder_layers, open_model
+
+CPU = torch.device("cpu")
+FAST = {"flat", "chunked_loss", "fast_lora", "shared_prefixes"}
+chance = np.random.RandomState(0)
+EXAMPLES = [
+    (tokens := chance.randint(3, 300, length), np.where(np.arange(length) < length // 2, -100, tokens))
+    for length in (40, 3, 23)
+]
+# A prefix that reaches into the targets, a shorter one, one example that is all prefix, and a repeat.
+SHARING = [
+    *EXAMPLES,
+    *((tokens := np.append(EXAMPLES[0][0][:shared], chance.randint(3, 300, 6)), tokens) for shared in (30, 9)),
+    (EXAMPLES[2][0][:7], EXAMPLES[2][0][:7]),
+    EXAMPLES[1],
+]
+
+
+def build(folder, device=CPU, dtype=torch.float32, **given):
+    settings = Settings(**{"model_dir": folder, "method": "lora", "lora_dropout": 0} | given)
+    model = base = open_model(settings)
+    linear = layers_to_quantize(base, settings)
+    if settings.uses_adapter:
+        model = adapters.add_adapter(base, settings, [])
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+    placement = WeightLoader(
+        settings=settings,
+        device=device,
+        dtype=dtype,
+        trainable_dtype=torch.float32,
+        to_quantize=linear,
+        keep_dequantized=bool(settings.keep_dequantized),
+    )
+    placement.place(model, decoder_layers(base), lambda block: None)
+    noise = add_hashed_noise(base, 0, settings.trainer.get("neftune_noise_alpha", 0), device)
+    return model.train(), Scorer(base, device, dtype, longest_example=40, budget=0, noise=noise)
+
+
+def gradients(model, loss):
+    return torch.cat(
+        [g.flatten() for g in torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+    )
+
+
+def named(names):
+    return [path for path in FAST_PATHS if path.name in names]
+
+
+def scored(model, scorer, examples, step=1):
+    """The targets' losses, and the gradient of their sum."""
+    losses = model.train()(micro_batch=scorer.collate(examples, step))["token_losses"]
+    return losses.detach(), gradients(model, losses.sum())
+
+
+def apart(found, expected):
+    return float((found - expected).norm() / expected.norm())
