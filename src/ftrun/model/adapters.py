@@ -24,6 +24,8 @@ def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> An
     start = init_adapter_folder(settings)
     config, stored = stored_adapter(start, settings) if start else (new_config(model, settings), {})
     config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
+    if settings.train_token_rows is False and config.trainable_token_indices:
+        console.warn("train_token_rows ignored: --init-adapter brings its own token rows.")
     if trained_tokens and not config.trainable_token_indices and not config.modules_to_save:
         config.trainable_token_indices = token_indices(model, trained_tokens)
     elif left_out := set(trained_tokens) - tokens_of(config) if not config.modules_to_save else None:

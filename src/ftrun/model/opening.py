@@ -11,7 +11,6 @@ from torch import nn
 from ftrun.errors import UserError
 from ftrun.model.classes import auto_class
 from ftrun.model.files import load_config, load_part, model_folder
-from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import DTYPE_NAMES
 
@@ -78,27 +77,3 @@ def grow_embeddings(model: Any, vocab_size: int) -> range:
             for tensor in layer.parameters():
                 tensor[rows:] = tensor[:rows].mean(0, dtype=torch.float32)
     return range(rows, vocab_size)
-
-
-@torch.no_grad()
-def unlearned_tokens(model: Any, tokenizer: Any, trained_format: TrainedFormat) -> set[int]:
-    """Special tokens of the format that the base never learned. LoRA alone could not teach it to use them."""
-    known_stops = set()
-    for source in (model.generation_config, model.config.get_text_config()):
-        ids = getattr(source, "eos_token_id", None)
-        known_stops |= set(ids if isinstance(ids, list) else [ids])
-    found = set(trained_format.stop_token_ids) - known_stops - {tokenizer.eos_token_id}
-    found &= set(tokenizer.added_tokens_decoder)
-    # Instruction tuning teaches a token while barely moving its row, so there only an exact copy counts.
-    alike = 0.99 if found or trained_format.template_changed else 0.99999
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        weight = layer.weight
-        typical_norm = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
-        reserved = sorted({*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(weight))})
-        for token in {*trained_format.special_token_ids, *trained_format.stop_token_ids}:
-            # Rows that pre-training never saw decay to nothing, or are all pushed the same way.
-            row, others = weight[token].float(), weight[[other for other in reserved if other != token]].float()
-            twin = (nn.functional.cosine_similarity(others, row[None]) > alike).any()
-            if row.norm() < 0.05 * typical_norm or twin:
-                found.add(token)
-    return found

@@ -11,7 +11,7 @@ from ftrun.settings import PROFILES, Settings, is_s3
 from ftrun.settings.sources import flag_of, nearest
 
 FILE_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".ndjson"}
-ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_token_rows")
 QUANT_SETTINGS = ("quant_type", "quant_compute_type", "double_quant", "keep_dequantized")
 
 

@@ -54,6 +54,9 @@ class ModelSettings(SettingsSection):
         shown="all linear layers")
     init_adapter: t.Location | None = setting(
         None, "An adapter to start from (folder, Hub id or s3://). It brings its own rank, alpha and targets.")
+    train_token_rows: t.Switch | None = setting(
+        None, "Train the embeddings of the format's special tokens with the adapter. vLLM refuses such an adapter.",
+        shown="only new or unlearned ones")
     router_loss: t.Number = setting(
         0.0, "Weight of a mixture of experts' load-balancing loss, which depends on micro-batching.")
 

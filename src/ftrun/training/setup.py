@@ -15,10 +15,12 @@ from ftrun.engines.engine import Engine
 from ftrun.forward.noise import add_hashed_noise
 from ftrun.forward.scorer import Scorer
 from ftrun.job.job import Job
+from ftrun.job.serving import warn_if_refused
 from ftrun.model import adapters
 from ftrun.model.layers import language_model
 from ftrun.model.loading import WeightLoader, layers_to_quantize
-from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model, unlearned_tokens
+from ftrun.model.opening import DTYPES, decoder_layers, grow_embeddings, open_model
+from ftrun.model.token_rows import choose_token_rows
 from ftrun.ranks.group import Group
 from ftrun.ranks.rank import Rank
 from ftrun.records import RunRecord
@@ -43,15 +45,10 @@ def open_and_adapt(job: Job) -> OpenModel:
     stored_dtype, to_quantize = base.dtype, layers_to_quantize(base, settings)
     new_rows = grow_embeddings(base, trained_format.vocab_size)
     if settings.uses_adapter:
-        if job.start.checkpoints:
-            tokens = job.start.checkpoints[0].record.trained_tokens
-        else:
-            unlearned = unlearned_tokens(base, job.data.tokenizer, trained_format)
-            tokens = sorted({*new_rows, *trained_format.added_token_ids, *unlearned})
+        stored = job.start.checkpoints[0].record.trained_tokens if job.start.checkpoints else None
+        tokens = choose_token_rows(base, settings, job.data.tokenizer, trained_format, new_rows, stored)
         model = adapters.add_adapter(base, settings, tokens)
-        if tokens:
-            names = ", ".join(job.data.tokenizer.convert_ids_to_tokens(tokens))
-            console.say(f"The base has not learned {names}, so those embeddings are trained too.")
+        warn_if_refused(settings, adapters.config_as_json(model))
     description = ModelDescription(
         adapter_config=adapters.config_as_json(model) if settings.uses_adapter else None,
         trained_tokens=tokens if settings.uses_adapter else [],

@@ -1,0 +1,95 @@
+"""Which tokens' embedding rows an adapter trains. LoRA alone cannot teach a token that the base never learned.
+
+Servers refuse an adapter that has such rows, so each one needs evidence.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ftrun import console
+from ftrun.errors import UserError
+from ftrun.model.files import load_tokenizer
+from ftrun.model.format import TrainedFormat
+from ftrun.settings import Settings
+
+# Rows that pre-training never saw decay to nothing, or are all pushed the same way: their cosine is near 1.
+NEAR_ZERO, ALIKE, SAME = 0.05, 0.99, 0.99999
+COST = "vLLM and llama.cpp refuse an adapter with token rows, but not the merged model."
+
+
+def choose_token_rows(
+    model: Any, settings: Settings, tokenizer: Any, format: TrainedFormat, new_rows: range, stored: list[int] | None
+) -> list[int]:
+    """`stored` are the rows in the checkpoint that the run resumes from, if it does."""
+
+    def named(tokens: list[int]) -> str:
+        return ", ".join(tokenizer.convert_ids_to_tokens(tokens))
+
+    switch = settings.train_token_rows
+    if stored is not None:
+        if (switch is False and stored) or (switch and not set(format.special_token_ids) <= set(stored)):
+            console.warn("train_token_rows ignored: a run keeps its checkpoint's rows. Use another OUTPUT_DIR.")
+        if stored:
+            console.say(f"As in the checkpoint, the embeddings of {named(stored)} are trained too. {COST}")
+        return stored
+
+    # Some tokenizers list a token that their model has no row for, and that no example holds.
+    unused = set(tokenizer.added_tokens_decoder) - set(format.special_token_ids)
+    new = sorted({*format.added_token_ids, *set(new_rows) - unused})
+    if switch is False and new:
+        raise UserError(f"--no-train-token-rows: the base has no embedding for {named(new)}, so it must be trained.")
+    if switch:
+        tokens = sorted({*new, *format.special_token_ids})
+        if tokens:
+            console.say(f"The embeddings of {named(tokens)} are trained too. {COST}")
+        return tokens
+
+    evidence = unlearned_tokens(model, settings, tokenizer, format) | dict.fromkeys(new, "new")
+    if not evidence:
+        return []
+    finding = "The base has not learned " + ", ".join(f"{named([t])} ({evidence[t]})" for t in sorted(evidence))
+    if switch is False:
+        console.warn(f"{finding}, and with --no-train-token-rows the model may never learn to use them.")
+        return []
+    way_out = "" if new else " --no-train-token-rows leaves them out."
+    console.say(f"{finding}, so those embeddings are trained too.\n{COST}{way_out}")
+    return sorted(evidence)
+
+
+@torch.no_grad()
+def unlearned_tokens(model: Any, settings: Settings, tokenizer: Any, format: TrainedFormat) -> dict[int, str]:
+    """The format's special tokens that the base never learned, each with what shows it."""
+    known_stops = {tokenizer.eos_token_id}
+    for source in (model.generation_config, model.config.get_text_config()):
+        ids = getattr(source, "eos_token_id", None)
+        known_stops |= set(ids if isinstance(ids, list) else [ids])
+    new_stops = set(format.stop_token_ids) & set(tokenizer.added_tokens_decoder) - known_stops
+    found = dict.fromkeys(new_stops, "it does not stop there")
+    # A base that does not stop where its turns end was not tuned on this format, whatever template it came with.
+    tuned_on = set() if new_stops else tokens_of_own_template(settings, tokenizer, format)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        weight = layer.weight
+        typical_norm = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
+        reserved = sorted({*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(weight))})
+        for token in format.special_token_ids:
+            row, others = weight[token].float(), weight[[other for other in reserved if other != token]].float()
+            # Instruction tuning teaches a token while barely moving its row, so there only an exact copy counts.
+            limit = SAME if token in tuned_on else ALIKE
+            if row.norm() < NEAR_ZERO * typical_norm:
+                found[token] = "its row is near zero"
+            elif (nn.functional.cosine_similarity(others, row[None]) > limit).any():
+                found[token] = "its row is like another reserved token's"
+    return found
+
+
+def tokens_of_own_template(settings: Settings, tokenizer: Any, format: TrainedFormat) -> set[int]:
+    """A system prompt or tools change the template's text, but add no special token to it."""
+    tokens = set(format.special_token_ids)
+    if not format.template_changed:
+        return tokens
+    own = str(load_tokenizer(settings).chat_template or "")
+    if own and not (settings.chat_template or settings.prompt_template):
+        return tokens
+    return {token for token in tokens if tokenizer.convert_ids_to_tokens(token) in own}
