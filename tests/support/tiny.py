@@ -51,6 +51,7 @@ WRAPPERS = {
         {"head_dim": 16, "intermediate_size_mlp": 128, "num_local_experts": 2},
         TOWER | {"intermediate_size": 128, "vision_output_dim": 32, "projector_input_dim": 32},
     ),
+    "gemma3": ({"head_dim": 16}, TOWER),
     "mistral3": ({"head_dim": 16, "model_type": "mistral"}, TOWER | {"model_type": "pixtral", "head_dim": 16}),
     "qwen3_vl": (
         {"head_dim": 16, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},

@@ -10,9 +10,8 @@ from typing import Any, Self
 
 import torch
 
-from ftrun.model.classes import build_skeleton
+from ftrun.model.classes import build_skeleton, tower_parameters
 from ftrun.model.files import load_part
-from ftrun.model.layers import language_model
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import TensorSpec
 
@@ -41,6 +40,7 @@ class Architecture:
     transposed: set[str]  # Weights stored as inputs x outputs.
     groups: list[TensorGroup]
     obsolete: Collection[str] = ()  # Stored tensors that nothing reads.
+    towers: Collection[str] = ()  # Parameters that text never reaches.
 
     def to_parameters(self, group: TensorGroup, read: Read) -> dict[str, torch.Tensor]:
         return {group.parameters[0]: read(next(iter(group.patterns)))}
@@ -113,11 +113,11 @@ class BuiltArchitecture(Architecture):
         if not getattr(model.config, "quantization_config", None):
             for group in self.groups:  # one stored tensor may be split into several parameters
                 group.parameters = list(self.to_parameters(group, lambda stored: meta_tensor(specs[stored])))
-        if "text_config" in model.config.sub_configs:  # some copies of a multimodal model lack the towers
-            kept = {parameter for part in (language_model(model), *layers) for parameter in part.parameters()}
-            kept |= {parameters[name] for group in self.groups for name in group.parameters}
-            self.shapes = {name: shape for name, shape in self.shapes.items() if parameters[name] in kept}
-            self.tied = {name: first for name, first in self.tied.items() if name in self.shapes}
+        # Some copies of a multimodal model lack the towers.
+        self.towers = towers = set(tower_parameters(model))
+        held = {parameters[name] for group in self.groups for name in group.parameters}
+        self.shapes = {name: s for name, s in self.shapes.items() if name not in towers or parameters[name] in held}
+        self.tied = {name: first for name, first in self.tied.items() if name in self.shapes}
 
     def to_parameters(self, group: TensorGroup, read: Read) -> dict[str, torch.Tensor]:
         if group.converter is None:

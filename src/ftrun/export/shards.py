@@ -34,17 +34,18 @@ class Changes:
 
 
 def given_weights(base: StoredModel, weights: Mapping[str, torch.Tensor], rows: int | None, method: str) -> Changes:
-    """The changes of a model whose every parameter is at hand."""
+    """The changes of a model whose every parameter is at hand, but perhaps for its towers'."""
     if unknown := [name for name in weights if name not in base.shapes]:
         raise FtrunError(f"the trained model has {unknown[0]}, which the base's config has no place for.")
-    if missing := [name for name in base.shapes if name not in weights and name not in base.tied]:
+    names = [name for name in base.shapes if name in weights or name not in base.architecture.towers]
+    if missing := [name for name in names if name not in weights and name not in base.tied]:
         raise FtrunError(f"the trained weights lack {missing[0]} ({len(missing)} missing in all).")
 
     def value(name: str, dtype: torch.dtype) -> torch.Tensor:
         return weights[name if name in weights else base.tied[name]].to(dtype)
 
     untied = any(name in weights and not weights[name].equal(weights[base.tied[name]]) for name in base.tied)
-    return Changes(set(base.shapes), value, rows or base.vocab_rows, untied, method)
+    return Changes(set(names), value, rows or base.vocab_rows, untied, method)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ftrun.errors import FtrunError
 from ftrun.export.metadata import read_object
-from ftrun.model.files import load_config, load_tokenizer, model_folder
+from ftrun.model.files import load_config, load_tokenizer, model_folder, processor_template
 from ftrun.model.format import TrainedFormat
 from ftrun.settings import Settings
 from ftrun.storage.files import write_atomically, write_json
@@ -54,7 +54,7 @@ def write_tokenizer(folder: Path, settings: Settings, tokenizer: Any, format: Tr
     copy_files(base, folder, [*TOKENIZER_FILES, *tokenizer.vocab_files_names.values()])
     if format.tokenizer_changed:
         _write_tokens(folder, tokenizer)
-    if format.template_changed and format.chat_template is not None:
+    if (format.template_changed or processor_template(settings)) and format.chat_template is not None:
         _write_template(folder, format.chat_template)
     if alone:
         _name_class(folder / "tokenizer_config.json", tokenizer)

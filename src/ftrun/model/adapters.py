@@ -13,16 +13,20 @@ from transformers.pytorch_utils import Conv1D
 
 from ftrun import console
 from ftrun.errors import UserError
+from ftrun.model.classes import tower_parameters
 from ftrun.model.files import init_adapter_folder
-from ftrun.model.layers import EXPERTS_AND_ROUTERS, linear_layers, targets_for
-from ftrun.model.renaming import Renaming
+from ftrun.model.layers import EXPERTS_AND_ROUTERS, language_model, linear_layers, targets_for
+from ftrun.model.renaming import Renaming, all_outside
 from ftrun.settings import Settings
 from ftrun.settings.sources import nearest
 
 
-def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> Any:
+def add_adapter(
+    model: Any, settings: Settings, trained_tokens: list[int], resumed: dict[str, Any] | None = None
+) -> Any:
+    """`resumed` is the adapter's config in the checkpoint that the run goes on from."""
     start = init_adapter_folder(settings)
-    config, stored = stored_adapter(start, settings) if start else (new_config(model, settings), {})
+    config, stored = stored_adapter(start, settings) if start else (new_config(model, settings, resumed), {})
     config.lora_dropout, config.task_type, config.inference_mode = settings.lora_dropout, "CAUSAL_LM", False
     if settings.train_token_rows is False and config.trainable_token_indices:
         console.warn("train_token_rows ignored: --init-adapter brings its own token rows.")
@@ -43,7 +47,7 @@ def add_adapter(model: Any, settings: Settings, trained_tokens: list[int]) -> An
     return adapted
 
 
-def new_config(model: Any, settings: Settings) -> LoraConfig:
+def new_config(model: Any, settings: Settings, resumed: dict[str, Any] | None) -> LoraConfig:
     names = [name for name, _ in model.named_modules()]
     if (targets := targets_for(type(model).__name__, settings)) is None:
         console.warn(f"no pattern in lora_targets matches {type(model).__name__}, so all linear layers are adapted.")
@@ -54,11 +58,17 @@ def new_config(model: Any, settings: Settings) -> LoraConfig:
                 f"--lora-targets: {type(model).__name__} has no module {target}.{nearest(target, known)}\n"
                 f"Its linear layers are {', '.join(known)}."
             )
-    alpha = settings.lora_alpha
+    alpha, excluded = settings.lora_alpha, None
+    if resumed:
+        excluded = resumed.get("exclude_modules")
+    elif targets and tower_parameters(model):  # a tower may have layers of the same names
+        decoder = language_model(model)
+        excluded = all_outside(next(name for name, module in model.named_modules() if module is decoder))
     return LoraConfig(
         r=settings.lora_rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         target_modules=list(targets or default_targets(model)),
+        exclude_modules=excluded,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ftrun import console
 from ftrun.errors import UserError
+from ftrun.model.classes import is_causal_lm, wraps_causal_lm
 from ftrun.settings import Settings, is_s3
 from ftrun.storage.files import read_json
 
@@ -89,11 +90,8 @@ def load_config(settings: Settings) -> Any:
 
     folder = model_folder(settings, weights=False)
     config = load_part(AutoConfig, folder, settings, "config")
-    if "AutoModelForCausalLM" not in read_json(folder / "config.json").get("auto_map", {}):
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            raise UserError(f"MODEL_DIR: {settings.model_dir} is a {config.model_type}, not a causal LM.")
+    if not is_causal_lm(config) and not wraps_causal_lm(config):
+        raise UserError(f"MODEL_DIR: {settings.model_dir} is a {config.model_type}, not a causal LM.")
     return config
 
 
@@ -105,7 +103,15 @@ def load_tokenizer(settings: Settings) -> Any:
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise UserError(f"MODEL_DIR: {settings.model_dir} has no tokenizer files.")
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(settings)
     return tokenizer
+
+
+def processor_template(settings: Settings) -> str | None:
+    """Some multimodal models keep their template where only their processor looks."""
+    path = model_folder(settings, weights=False) / "chat_template.json"
+    # Where there is a causal LM's class, runs have gone by the tokenizer alone, and must resume.
+    return read_json(path).get("chat_template") if path.is_file() and not is_causal_lm(load_config(settings)) else None
 
 
 def load_part(loader: Any, folder: Path, settings: Settings, part: str, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import nn
 
 from ftrun.errors import UserError
-from ftrun.model.classes import auto_class
+from ftrun.model.classes import auto_class, is_causal_lm, tower_parameters
 from ftrun.model.files import load_config, load_part, model_folder
 from ftrun.settings import Settings
 from ftrun.storage.tensor_file import DTYPE_NAMES
@@ -37,6 +37,9 @@ def open_model(settings: Settings) -> Any:
             f"MODEL_DIR: {settings.model_dir} lacks {len(missing)} of the model's weights, such as {missing[0]}.\n"
             "They would start as noise. Check that the download is whole."
         )
+    if not is_causal_lm(config):
+        for name in tower_parameters(model):  # text gives them no gradient, and weight decay would still move them
+            model.get_parameter(name).requires_grad = False
     return model
 
 

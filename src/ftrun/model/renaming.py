@@ -66,7 +66,7 @@ class Renaming:
         """A LoRA config that reaches the same layers. Names are spelt out only where the short ones would not."""
         modules, names = self.modules, self.modules | self.parameters
         # This keeps PEFT off the towers, and makes it refuse the text-only class instead of loading nothing.
-        new = config | {"exclude_modules": self.inside and rf"(?!{re.escape(self.inside)}\.).*"}
+        new = config | {"exclude_modules": self.inside and all_outside(self.inside)}
         wanted = [modules[name] for name in _targeted(config, modules)]
         if _targeted(new, modules.values()) != wanted:
             new |= {"target_modules": wanted, "layers_to_transform": None, "layers_pattern": None}
@@ -82,6 +82,11 @@ class Renaming:
         if isinstance(tokens := config.get("trainable_token_indices"), dict):
             new["trainable_token_indices"] = {names.get(name, name): ids for name, ids in tokens.items()}
         return new
+
+
+def all_outside(module: str) -> str:
+    """A pattern for PEFT's `exclude_modules`."""
+    return rf"(?!{re.escape(module)}\.).*"
 
 
 def wrapper_of(settings: Settings) -> str | None:

@@ -1,12 +1,12 @@
 """What the estimate needs to know of a model, read from a copy on the meta device, which has no weights."""
 
-import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ftrun.errors import UserError
+from ftrun.model.classes import build_skeleton
 from ftrun.model.files import init_adapter_folder, load_config
 from ftrun.model.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, input_of, language_model, targets_for
 from ftrun.settings import Settings
@@ -80,18 +80,16 @@ class ModelShape:
 
 def read_shape(settings: Settings) -> ModelShape:
     import torch
-    from transformers import AutoModelForCausalLM
 
     config = load_config(settings)
     try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
-            )
+        model = build_skeleton(config, settings)
     except (ValueError, TypeError, KeyError, AttributeError, AssertionError, ImportError) as problem:
         raise UserError(f"MODEL_DIR: cannot build {settings.model_dir} from its config: {problem!r}") from None
     text, (rank, targets) = config.get_text_config(), adapter_of(settings, type(model).__name__)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None:
+        raise UserError(f"MODEL_DIR: {type(model).__name__} does not say which layer is its output head.")
     language = set(language_model(model).modules()) - {head}
     parts = [(name, part) for name, part in model.named_modules() if part in language]
     lists = [(name, part) for name, part in parts if isinstance(part, torch.nn.ModuleList)]

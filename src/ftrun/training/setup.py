@@ -45,9 +45,10 @@ def open_and_adapt(job: Job) -> OpenModel:
     stored_dtype, to_quantize = base.dtype, layers_to_quantize(base, settings)
     new_rows = grow_embeddings(base, trained_format.vocab_size)
     if settings.uses_adapter:
-        stored = job.start.checkpoints[0].record.trained_tokens if job.start.checkpoints else None
+        resumed = job.start.checkpoints[0].record if job.start.checkpoints else None
+        stored, config = (resumed.trained_tokens, resumed.adapter_config) if resumed else (None, None)
         tokens = choose_token_rows(base, settings, job.data.tokenizer, trained_format, new_rows, stored)
-        model = adapters.add_adapter(base, settings, tokens)
+        model = adapters.add_adapter(base, settings, tokens, config)
         warn_if_refused(settings, adapters.config_as_json(model))
     description = ModelDescription(
         adapter_config=adapters.config_as_json(model) if settings.uses_adapter else None,
