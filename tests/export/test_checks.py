@@ -65,16 +65,6 @@ def test_an_adapter_that_equals_its_start_has_learned_nothing(base_of, tmp_path)
         export_model(replace(trained, settings=start), tmp_path / "out")
 
 
-def test_for_qlora_a_different_loss_is_reported(base_of, tmp_path, capsys):
-    _, trained = train(base_of(), method="qlora")
-    reference = replace(trained.reference, losses=trained.reference.losses + 1)
-    loss = float(trained.reference.losses.mean())
-    report = export_model(replace(trained, reference=reference), tmp_path)
-    assert report["probe"]["verdict"] == "quantized"
-    assert f"{loss + 1:.4f} as trained and {loss:.4f} as exported" in capsys.readouterr().err
-    assert read_json(tmp_path / "train_results.json")["probe_loss_exported"] == pytest.approx(loss, 1e-5)
-
-
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_rounding_to_the_bases_type_is_told_apart_from_a_fault(base_of, tmp_path, monkeypatch, capsys, method):
     live, trained = train(base_of(dtype="bfloat16"), method=method, size=0.2)

@@ -15,23 +15,28 @@ from support.runs import assert_engine, faults, record_of, workers
 
 pytestmark = pytest.mark.launch
 WRONG = "not the model that was trained"
-CASES = [("tiny", "fsdp"), ("tiny", "zero3"), pytest.param(("real", "single"), marks=pytest.mark.slow)]
+CASES = [("tiny", "lora", "fsdp"), ("tiny", "lora", "zero3"), ("tiny", "qlora", "fsdp"), ("tiny", "fp8", "single")]
+CASES += [pytest.param(("real", method, "single"), marks=pytest.mark.slow) for method in ("lora", "qlora")]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def trained(request, job, tmp_path_factory):
     """What one LoRA step hands to the export, which has passed as an adapter."""
-    (kind, profile), folder = request.param, tmp_path_factory.mktemp("bf16")
+    (kind, method, profile), folder = request.param, tmp_path_factory.mktemp("bf16")
     if kind == "real":
         settings = {"model_dir": real.model_folder(), "dataset_dir": real.ROWS, "limit": 4}
     else:
         settings = job | {"model_dir": tiny.make_model(folder / "base", dtype="bfloat16"), "learning_rate": 0.002}
-    settings |= {"method": "lora", "precision": "bf16", "max_steps": 1, "warmup_ratio": 0, "save_mode": "adapter"}
+    settings |= {"method": method, "precision": "bf16", "max_steps": 1, "warmup_ratio": 0, "save_mode": "adapter"}
     ranks, kept = 1 if profile == "single" else 2, faults({"at": "export", "keep": folder / "trained"})
+    if method == "fp8":
+        settings["method"], kept = "lora", kept | {"FTRUN_FP8": "true"}
     workers(ranks, **settings, profile=profile, output_dir=folder / "out", env=kept)
     assert_engine(folder / "out", profile, ranks)
     record = record_of(folder / "out")
-    assert record["export"]["probe"]["verdict"] == "equal"
+    probe = record["export"]["probe"]
+    assert probe["verdict"] == "equal" or (method != "lora" and probe["verdict"] == "quantized")
+    assert probe["difference"] < 1e-4  # like with like, far inside what bf16's noise would excuse
     assert record["paths"]["flat"] and record["paths"]["shared_prefixes"]
     return pickle.loads((folder / "trained").read_bytes())
 
@@ -42,11 +47,11 @@ def with_settings(trained, **changes):
 
 def test_a_sound_merge_passes(trained, tmp_path):
     verdict = export_model(with_settings(trained, save_mode="merged"), tmp_path)["probe"]["verdict"]
-    assert verdict in ("equal", "rounded")
+    assert verdict in ("equal", "quantized" if trained.settings.quantized or trained.settings.fp8 else "rounded")
 
 
 def test_an_adapter_that_is_dropped_as_it_loads_is_caught(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("peft.PeftModel.from_pretrained", lambda model, *_, **__: model)
+    monkeypatch.setattr("peft.PeftModel.load_adapter", lambda *_, **__: None)
     with pytest.raises(FtrunError, match=WRONG):
         export_model(trained, tmp_path)
 

@@ -13,6 +13,7 @@ from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
 from ftrun.model.files import model_folder
 from ftrun.model.layers import linear_layers
+from ftrun.model.opening import DTYPES
 from ftrun.model.renaming import Renaming
 from ftrun.settings import Settings
 from ftrun.storage.files import read_json
@@ -70,7 +71,8 @@ def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: S
         edit = edits.get(name, Edit())
         weight = base.read(name) if edit.replacement is None else edit.replacement.clone()
         if quantized_as and name in quantized and edit.replacement is None:
-            weight = _through_4_bits(weight, quantized_as, transposed=name in base.architecture.transposed)
+            transposed = name in base.architecture.transposed
+            weight = _as_trained(weight.T, quantized_as).T if transposed else _as_trained(weight, quantized_as)
         if name in resized:
             weight = _with_rows(weight, rows)
         if weight.dtype != dtype:
@@ -95,13 +97,14 @@ def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([weight, torch.as_tensor(mean).to(weight.dtype).expand(rows - len(weight), *weight.shape[1:])])
 
 
-def _through_4_bits(weight: torch.Tensor, settings: Settings, *, transposed: bool) -> torch.Tensor:
+def _as_trained(weight: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """A linear layer's weight, quantised and restored. Near a level's edge, the type and the kernel decide."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    matrix = (weight.T if transposed else weight).float().contiguous()
+    dtype = DTYPES.get(settings.quant_compute_type) or DTYPES.get(settings.precision, torch.float32)
+    matrix = weight.to("cuda" if torch.cuda.is_available() else "cpu", dtype).contiguous()
     packed = quantize_4bit(matrix, quant_type=settings.quant_type, compress_statistics=settings.double_quant)
-    restored = dequantize_4bit(*packed).view_as(matrix)
-    return restored.T if transposed else restored
+    return dequantize_4bit(*packed).view_as(matrix).to("cpu", torch.float32)
 
 
 def _merged_by_peft(base: StoredModel, adapter: Path, settings: Settings, rows: int) -> Changes:

@@ -134,7 +134,7 @@ def _changes(trained: TrainedModel, base: StoredModel, adapter: Path | None) -> 
     if adapter is None:
         return given_weights(base, trained.weights, trained.vocab_rows, "none")
     if trained.settings.save_mode == "merged":
-        return merged(base, adapter, trained.settings, trained.vocab_rows)
+        return merged(base, adapter, trained.settings_as_run(), trained.vocab_rows)
     return edited(base, {}, trained.vocab_rows or base.vocab_rows)
 
 

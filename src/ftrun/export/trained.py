@@ -42,6 +42,10 @@ class TrainedModel:
     history: list[StepLine]
     evaluations: list[EvaluationLine]
 
+    def settings_as_run(self, **changes: str) -> Settings:
+        """With the precision that `auto` came to."""
+        return self.settings.model_copy(update={"precision": self.run.precision, **changes})
+
 
 @dataclass(frozen=True)
 class StagedExport:

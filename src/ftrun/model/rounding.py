@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -89,13 +89,25 @@ class Widening(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def again_in_fp32(layer: Any, inputs: tuple[torch.Tensor, ...], _: torch.Tensor) -> torch.Tensor:
+    """A 4-bit layer's own forward rounds to its compute type, whatever it is given."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    output = inputs[0].float() @ dequantize_4bit(layer.weight.data, layer.quant_state).float().T
+    return output if layer.bias is None else output + layer.bias
+
+
 @contextmanager
 def fp32_arithmetic(model: Any) -> Iterator[None]:
     """The model computes in fp32, sharded or not, with no second copy of its weights. Autocast must be off."""
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     torch.backends.cuda.matmul.allow_tf32 = False
     try:
-        with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float()), Widening():
+        with ExitStack() as hooks, Widening():
+            hooks.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.float()))
+            for layer in model.modules():
+                if hasattr(layer, "quant_state"):
+                    hooks.enter_context(layer.register_forward_hook(again_in_fp32))
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = tf32

@@ -1,0 +1,66 @@
+"""The export check of a QLoRA run, whose base the export does not have. test_in_bf16.py has more faults."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from ftrun.errors import FtrunError
+from ftrun.export import export_model
+from ftrun.model.rounding import stock_losses
+from ftrun.storage.files import read_json
+from support.exports import train
+from support.runs import record_of, workers
+
+pytestmark = [pytest.mark.launch, pytest.mark.filterwarnings("ignore::UserWarning")]
+WRONG = "not the model that was trained"
+
+
+def trained_in_4_bits(base, folder, **settings):
+    """In fp32, with the losses that plain transformers, bitsandbytes and PEFT give."""
+    live, trained = train(base, method="qlora", **settings)
+    live.save_pretrained(folder)
+    four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **four_bits)
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+    model = PeftModel.from_pretrained(model, folder).train()  # in eval mode a CPU may repack the weights into 16 bits
+    losses = stock_losses(model, trained.reference.input_ids, trained.reference.labels)
+    return replace(trained, reference=replace(trained.reference, losses=losses)), float(trained.reference.losses.mean())
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"save_mode": "merged", "lora": {"target_modules": ["q_proj", "up_proj"]}}),
+        ("llama", {"save_mode": "merged", "lora": {"use_dora": True}}),
+        ("gpt2", {"save_mode": "adapter"}),
+        ("qwen3_5", {"save_mode": "adapter_and_base"}),
+        ("qwen3_5", {"save_mode": "merged"}),
+    ],
+)
+def test_the_gap_is_reported_and_only_quantising_may_explain_it(base_of, tmp_path, capsys, family, settings):
+    trained, unquantized_loss = trained_in_4_bits(base_of(family, initializer_range=0.1), tmp_path / "a", **settings)
+    assert export_model(trained, tmp_path / "out")["probe"]["verdict"] == "quantized"
+    assert "training saw the base in 4 bits" in capsys.readouterr().err
+    assert read_json(tmp_path / "out/train_results.json")["probe_loss_exported"] == pytest.approx(
+        unquantized_loss, 1e-5
+    )
+
+    scaled = trained.adapter_config | {"lora_alpha": trained.adapter_config["lora_alpha"] * 0.8}
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(replace(trained, adapter_config=scaled), tmp_path / "out")
+
+
+def test_a_dequantized_merge_is_the_trained_model_and_another_4_bit_type_is_not(base_of, tmp_path):
+    trained, _ = trained_in_4_bits(base_of(initializer_range=0.1), tmp_path / "a", merge_base="dequantized")
+    assert export_model(trained, tmp_path / "out")["probe"]["verdict"] == "equal"
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(replace(trained, settings=trained.settings.model_copy(update={"quant_type": "fp4"})), tmp_path)
+
+
+def test_a_compute_type_below_the_runs_precision_is_not_taken_for_a_fault(base_of, job, tmp_path):
+    settings = job | {"model_dir": base_of("qwen2", initializer_range=0.3), "precision": "fp32", "max_steps": 2}
+    workers(**settings, method="qlora", quant_compute_type="bf16", output_dir=tmp_path)
+    assert record_of(tmp_path)["export"]["probe"]["difference"] < 1e-4
