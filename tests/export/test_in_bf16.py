@@ -15,7 +15,7 @@ from support.runs import assert_engine, faults, record_of, workers
 
 pytestmark = pytest.mark.launch
 WRONG = "not the model that was trained"
-CASES = [("tiny", "lora", "fsdp"), ("tiny", "lora", "zero3"), ("tiny", "qlora", "fsdp"), ("tiny", "fp8", "single")]
+CASES = [("tiny", "lora", "fsdp"), ("tiny", "lora", "zero3"), ("tiny", "qlora", "fsdp")]
 CASES += [pytest.param(("real", method, "single"), marks=pytest.mark.slow) for method in ("lora", "qlora")]
 
 
@@ -29,8 +29,6 @@ def trained(request, job, tmp_path_factory):
         settings = job | {"model_dir": tiny.make_model(folder / "base", dtype="bfloat16"), "learning_rate": 0.002}
     settings |= {"method": method, "precision": "bf16", "max_steps": 1, "warmup_ratio": 0, "save_mode": "adapter"}
     ranks, kept = 1 if profile == "single" else 2, faults({"at": "export", "keep": folder / "trained"})
-    if method == "fp8":
-        settings["method"], kept = "lora", kept | {"FTRUN_FP8": "true"}
     workers(ranks, **settings, profile=profile, output_dir=folder / "out", env=kept)
     assert_engine(folder / "out", profile, ranks)
     record = record_of(folder / "out")
@@ -47,7 +45,7 @@ def with_settings(trained, **changes):
 
 def test_a_sound_merge_passes(trained, tmp_path):
     verdict = export_model(with_settings(trained, save_mode="merged"), tmp_path)["probe"]["verdict"]
-    assert verdict in ("equal", "quantized" if trained.settings.quantized or trained.settings.fp8 else "rounded")
+    assert verdict in ("equal", "quantized" if trained.settings.quantized else "rounded")
 
 
 def test_an_adapter_that_is_dropped_as_it_loads_is_caught(trained, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The export check of a QLoRA run, whose base the export does not have. test_in_bf16.py has more faults."""
+"""The export check where training saw a quantised base, which the export has not. test_in_bf16.py has more faults."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ftrun.errors import FtrunError
 from ftrun.export import export_model
+from ftrun.model.fp8 import Fp8Linear, suits
 from ftrun.model.rounding import stock_losses
 from ftrun.storage.files import read_json
 from support.exports import train
@@ -58,6 +59,23 @@ def test_a_dequantized_merge_is_the_trained_model_and_another_4_bit_type_is_not(
     assert export_model(trained, tmp_path / "out")["probe"]["verdict"] == "equal"
     with pytest.raises(FtrunError, match=WRONG):
         export_model(replace(trained, settings=trained.settings.model_copy(update={"quant_type": "fp4"})), tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["merged", "adapter"])
+def test_a_base_that_training_saw_in_fp8(base_of, tmp_path, capsys, mode):
+    live, trained = train(base_of(initializer_range=0.2, intermediate_size=72), save_mode=mode)
+    for layer in list(live.modules()):
+        if hasattr(layer, "base_layer") and suits(layer.weight):  # the MLP's are not
+            layer.base_layer = Fp8Linear(layer.weight.data, None)
+    losses = stock_losses(live, trained.reference.input_ids, trained.reference.labels)
+    trained = replace(trained, reference=replace(trained.reference, losses=losses))
+    with pytest.raises(FtrunError, match=WRONG):
+        export_model(trained, tmp_path)
+    probe = export_model(replace(trained, settings=trained.settings.model_copy(update={"fp8": True})), tmp_path)[
+        "probe"
+    ]
+    assert probe["verdict"] == "quantized" and probe["difference"] < 1e-4
+    assert "training saw the base in 8 bits" in capsys.readouterr().err
 
 
 def test_a_compute_type_below_the_runs_precision_is_not_taken_for_a_fault(base_of, job, tmp_path):

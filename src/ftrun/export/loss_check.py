@@ -56,7 +56,8 @@ def check_loss(
             undo_rounding(model.get_base_model(), edited(base, {}, base.vocab_rows), as_trained)
         return distance(exported_losses(model, reference), reference.losses)
 
-    quantized, is_merged = settings.quantized, settings.uses_adapter and settings.save_mode == "merged"
+    quantized = settings.quantized or settings.fp8
+    is_merged = settings.uses_adapter and settings.save_mode == "merged"
     # A merge loads in its stored type: casting it to training's would round the update, which training did not.
     dtype = base.dtype if is_merged and reference.weights_dtype in HALF else reference.weights_dtype
     alike = dtype == reference.weights_dtype and reference.arithmetic == torch.float32
@@ -99,7 +100,8 @@ def check_loss(
     if equal:
         return result | {"verdict": "equal"}
     if quantized and settings.merge_base == "original":
-        console.say(f"The probe loss is {both}: training saw the base in 4 bits, and the export is not quantised.")
+        bits = 8 if settings.fp8 else 4
+        console.say(f"The probe loss is {both}: training saw the base in {bits} bits, and the export is not quantised.")
         return result | {"verdict": "quantized"}
     kind = str(base.dtype).removeprefix("torch.")
     advice = " The adapter in adapter/ keeps all of it." if settings.uses_adapter else ""

@@ -11,6 +11,7 @@ from ftrun.export.loading import load_base, with_adapter
 from ftrun.export.lora import AdapterConfig, CannotStream, Edit, read_edits
 from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
+from ftrun.model import fp8
 from ftrun.model.files import model_folder
 from ftrun.model.layers import linear_layers
 from ftrun.model.opening import DTYPES
@@ -62,7 +63,7 @@ def rows_needed(base: StoredModel, config: AdapterConfig, weights: dict[str, tor
 
 
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
-    """The base with `rows` tokens and the edits; with `quantized_as`, linear weights go through 4 bits first."""
+    """The base with `rows` tokens and the edits; with `quantized_as`, linear weights are quantised first."""
     resized = base.vocabulary if rows != base.vocab_rows else []
     linears = linear_layers(skeleton_of(base.folder, quantized_as, served=base.served)) if quantized_as else ()
     quantized = {f"{name}.weight" for name in linears}
@@ -101,6 +102,8 @@ def _as_trained(weight: torch.Tensor, settings: Settings) -> torch.Tensor:
     """A linear layer's weight, quantised and restored. Near a level's edge, the type and the kernel decide."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
+    if settings.fp8:
+        return fp8.rounded(weight) if fp8.suits(weight) else weight.to(DTYPES[settings.precision]).float()
     dtype = DTYPES.get(settings.quant_compute_type) or DTYPES.get(settings.precision, torch.float32)
     matrix = weight.to("cuda" if torch.cuda.is_available() else "cpu", dtype).contiguous()
     packed = quantize_4bit(matrix, quant_type=settings.quant_type, compress_statistics=settings.double_quant)
