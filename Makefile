@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 # The checks start hundreds of processes. With no bytecode cache each compiles ftrun, and in the install checks torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-quick test-slow lint wheel-check torch-check interop bench soak docs
+.PHONY: setup demo test test-quick test-slow lint wheel-check torch-check interop bench soak gpu-check gpu-pack docs
 
 setup: .venv/.installed
 
@@ -48,6 +48,14 @@ bench: setup
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+# No `setup`, which needs a network: a GPU image brings its own Python. With no PYTHON given, .venv's is used if any.
+GPU_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) benchmarks/gpu $(ARGS)
+
+gpu-pack: setup
+	$(BIN)/python benchmarks/gpu/pack.py $(ARGS)
 
 docs: setup
 	$(BIN)/python -m ftrun.cli.settings_page > docs/settings.md

@@ -1,0 +1,94 @@
+"""Runs the cases, and reports each as soon as it and the case that it is like have finished."""
+
+import threading
+from functools import partial
+
+from ftrun.launching.command import free_port
+from gpu.cases import Case
+from gpu.processes import Deadline, OutOfTime, Process, Task
+from gpu.report import Report, Result, Status
+from gpu.runs import Run, judge, read_run
+from gpu.shapes import TRAINED
+from gpu.workloads import learnable_rows, write_rows
+from gpu.workspace import Workspace
+
+STEPS, EXAMPLES = 5, 8
+# Steps have several micro-batches, of different lengths. Dropout stays on: it must not depend on the layout either.
+SETTINGS = (
+    f"--max-steps {STEPS} --global-batch-size {EXAMPLES} --micro-batch-tokens 192 --learning-rate 2e-3 "
+    "--scheduler constant --warmup-ratio 0 --collective-timeout 120"
+)
+
+
+class Trainings:
+    def __init__(self, cases: list[Case], workspace: Workspace, report: Report) -> None:
+        self.workspace, self.report = workspace, report
+        self.cases: list[Case] = []
+        self.runs: dict[str, Run] = {}
+        self.lock = threading.Lock()
+        for case in cases:
+            if reason := case.why_not(workspace.machine):
+                report.add(case.name, Result(Status.SKIPPED, reason))
+            else:
+                self.cases.append(case)
+
+    def write_inputs(self) -> None:
+        from gpu.models import write_tiny
+
+        for name in {case.model for case in self.cases}:
+            write_tiny(self.workspace.model(name), TRAINED[name])
+        write_rows(self.workspace.rows("learnable"), learnable_rows(STEPS * EXAMPLES, TRAINED["llama"]["vocab_size"]))
+
+    def tasks(self) -> list[Task]:
+        return [Task(case.name, partial(self.run, case), case.ranks, 1.5 * case.ranks) for case in self.cases]
+
+    def start(self, case: Case) -> list[Process]:
+        workspace, cards = self.workspace, self.workspace.machine.cards
+        flags = [*case.all_flags(), *SETTINGS.split()]
+        flags += ["--model-dir", workspace.model(case.model), "--dataset-dir", workspace.rows("learnable")]
+        folder = workspace.folder(case.name)
+        if case.ranks == 1:
+            return [workspace.train(flags, folder / "train.log")]
+        flags += ["--num-processes", 2]
+        if len(cards) > 1:
+            return [workspace.train(flags, folder / "train.log", {"CUDA_VISIBLE_DEVICES": ",".join(cards[:2])})]
+        # NCCL refuses two ranks on one card, unless it takes them for two hosts. They then talk over loopback.
+        flags += ["--nodes", 2, "--head-address", "127.0.0.1", "--head-port", free_port()]
+        return [
+            workspace.train(
+                [*flags, "--node-rank", node],
+                folder / f"node-{node}.log",
+                {"NCCL_HOSTID": f"node-{node}", "NCCL_IB_DISABLE": "1"},
+            )
+            for node in range(2)
+        ]
+
+    def run(self, case: Case, deadline: Deadline) -> None:
+        nodes = self.start(case)
+        try:
+            deadline.wait_until(lambda: all(node.ended for node in nodes) or any(node.code for node in nodes))
+            if failed := next((node for node in nodes if node.code), None):
+                self.report.add(case.name, failed.failure())
+                return
+        except OutOfTime:
+            self.report.add(case.name, nodes[0].cut_off())
+            return
+        finally:
+            for node in nodes:
+                node.end()
+        with self.lock:
+            self.runs[case.name] = read_run(nodes[0])
+            for ready in self.unreported():
+                if ready.like is None or ready.like in self.runs:
+                    self.report_on(ready)
+
+    def unreported(self) -> list[Case]:
+        return [case for case in self.cases if case.name in self.runs and case.name not in self.report.statuses]
+
+    def report_uncompared(self) -> None:
+        for case in self.unreported():
+            self.report_on(case)
+
+    def report_on(self, case: Case) -> None:
+        other = self.runs.get(case.like or "")
+        self.report.add(case.name, judge(case, self.runs[case.name], other, self.workspace.machine))
