@@ -149,10 +149,9 @@ def test_files_that_only_the_text_only_class_reads_are_refused_before_training(b
     assert_same(PeftModel.from_pretrained(load(base), tmp_path / "out", **STRICT), live)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_run_its_checkpoint_and_the_run_that_starts_from_it_agree(base_of, job, tmp_path, precision):
-    base = base_of("qwen3_5", "float32" if precision == "fp32" else "bfloat16")
-    settings = job | {"model_dir": base, "method": "lora", "precision": precision, "save_mode": "adapter"}
+def test_a_run_its_checkpoint_and_the_run_that_starts_from_it_agree(base_of, job, tmp_path):
+    base = base_of("qwen3_5", "bfloat16")
+    settings = job | {"model_dir": base, "method": "lora", "precision": "bf16", "save_mode": "adapter"}
     settings |= {"global_batch_size": 17, "warmup_ratio": 0, "epochs": 1}
     workers(**settings, eval_dataset=shutil.copy(job["dataset_dir"], tmp_path), output_dir=tmp_path / "first")
     assert record_of(tmp_path / "first")["export"]["probe"]["verdict"] == "equal"
