@@ -1,16 +1,19 @@
 """Compiled layers and the compiled loss against the eager ones, in one process."""
 
+import re
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from ftrun import UserError
-from ftrun.forward import compiled_paths
 from ftrun.forward.batches import FILLER
 from ftrun.forward.noise import HashedDropout
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
-from support import tiny
+from support.command import run
 from support.compiled import QUICK, compile_paths
 from support.scoring import CPU, EXAMPLES, FAST, SHARING, apart, build, named, scored
 
@@ -90,37 +93,13 @@ def test_experts_compile_in_bf16(folders):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["lora", "qlora"])
-def test_a_layer_of_an_8b_model_saves_at_most_115_kib_a_token(tmp_path, method):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    folder = tiny.make_model(tmp_path, dtype="bfloat16", num_hidden_layers=1, **sizes)
-    model, scorer = build(folder, dtype=torch.bfloat16, method=method, lora_dropout=0.05)
-    layer = scorer.model.model.layers[0]
-    scorer.use(named(FAST))
-    workload = compiled_paths.Workload(*(None,) * 5)
-    workload.compile, workload.prefixes_pay = (
-        lambda function: torch.compile(function, fullgraph=True, backend=QUICK),
-        False,
-    )
-    scorer.use([*scorer.paths, compiled_paths.CompiledLayers(workload)])
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-
-    def saved_bytes(tokens):
-        saved = {}
-        hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: saved.setdefault(id(tensor), tensor), lambda tensor: tensor
-        )
-        with (
-            layer.register_forward_pre_hook(lambda *_: hooks.__enter__()),
-            layer.register_forward_hook(lambda *_: hooks.__exit__()),
-        ):
-            model(micro_batch=scorer.collate([(np.arange(3, 3 + tokens),) * 2]))
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved.values()}
-        return sum(size for address, size in storages.items() if address not in weights)
-
-    few, more = saved_bytes(3), saved_bytes(5)
-    assert 60 < (more - few) / 2 / 1024 <= 115
-    assert few < 20 * 2**20, "a dequantised weight is kept"
+@pytest.mark.parametrize(("method", "backend"), [("lora", "inductor"), ("qlora", QUICK)])
+def test_a_layer_of_an_8b_model_saves_at_most_115_kib_a_token(method, backend):
+    script = Path(__file__).parents[2] / "benchmarks/saved_activations.py"
+    printed = run([sys.executable, script, "--method", method, "--backend", backend]).stdout
+    each, besides = map(float, re.search(r"compiled: (\S+) KiB a token, and (\S+) MiB", printed).groups())
+    assert 60 < each <= 115
+    assert besides < 20, "a dequantised weight is kept"
 
 
 def test_the_trial_catches_another_dropout_mask_while_the_adapter_is_still_zero(folders, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Switches the compiled paths on as a rank does, in this process."""
 
+import os
 from types import SimpleNamespace
 
 import torch
@@ -24,7 +25,7 @@ def compile_paths(model, scorer, backend=QUICK, *, sample=(SHARING,), paths=FAST
     torch.compiler.reset()
     scorer.use(named(paths))
     workload = Workload(
-        settings=Settings(trainer={"torch_compile_backend": backend}),
+        settings=Settings(cache_dir=os.environ["FTRUN_CACHE_DIR"], trainer={"torch_compile_backend": backend}),
         plan=SimpleNamespace(engine="none", cuda_graphs=cuda_graphs, longest_example=scorer.longest_example),
         micro_batches=sample,
         most_examples=8,

@@ -13,6 +13,12 @@ pytestmark = pytest.mark.launch
 TRACED = {"trainer": json.dumps({"torch_compile_backend": QUICK})}
 
 
+@pytest.fixture(autouse=True)
+def no_compile_cache_named(monkeypatch):
+    """A test that compiled in this process leaves one, and ranks would take it for the user's choice."""
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+
+
 @pytest.fixture(scope="module")
 def noisy(job, tmp_path_factory):
     """The rows share a prompt, which some micro-batches compute once and others cannot."""

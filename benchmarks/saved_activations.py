@@ -1,0 +1,83 @@
+"""What one decoder layer of an 8B Llama saves for the backward pass, in bf16 with dropout 0.05, eager and compiled.
+
+It counts the bytes that autograd holds, at two numbers of tokens, so a CPU gives the answer in a few minutes.
+"""
+
+import argparse
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from ftrun import Settings
+from ftrun.forward.compiling import LayerCompiler, compiler_for
+from ftrun.forward.fast_paths import FAST_PATHS
+from ftrun.forward.noise import add_hashed_noise
+from ftrun.forward.scorer import Scorer
+from ftrun.model.adapters import add_adapter
+from ftrun.model.loading import WeightLoader, layers_to_quantize
+
+SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+CPU, FEW, MORE = torch.device("cpu"), 3, 5
+
+
+def scorer_for(settings: Settings) -> Scorer:
+    config = LlamaConfig(num_hidden_layers=1, vocab_size=64, **SHAPE)
+    base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    loader = WeightLoader(
+        settings=settings,
+        device=CPU,
+        dtype=torch.bfloat16,
+        trainable_dtype=torch.float32,
+        to_quantize=layers_to_quantize(base, settings),
+    )
+    loader.place(add_adapter(base, settings, []).train(), [], lambda _: None)
+    base.enable_input_require_grads()  # as for every layer but the first
+    noise = add_hashed_noise(base, settings.seed, 0, CPU)
+    scorer = Scorer(base, CPU, torch.bfloat16, longest_example=MORE, budget=MORE, noise=noise)
+    scorer.use([path for path in FAST_PATHS if path.is_relevant(scorer)])
+    return scorer
+
+
+def saved_bytes(scorer: Scorer, tokens: int) -> int:
+    saved: list[torch.Tensor] = []
+    hooks: Any = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: saved[0])
+    layer = scorer.model.model.layers[0]
+    with (
+        layer.register_forward_pre_hook(lambda *_: hooks.__enter__()),
+        layer.register_forward_hook(lambda *_: hooks.__exit__()),
+    ):
+        scorer.model(micro_batch=scorer.collate([(np.arange(tokens), np.arange(tokens))]))
+    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--method", choices=("lora", "qlora"), default="lora")
+    parser.add_argument("--backend", default="inductor")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as cache:
+        settings = Settings(
+            method=arguments.method, cache_dir=cache, trainer={"torch_compile_backend": arguments.backend}
+        )
+        scorer = scorer_for(settings)
+        compiler = LayerCompiler(list(scorer.model.model.layers), compiler_for(settings))
+        for name in ("eager", "compiled"):
+            compiler.switch(on=name == "compiled")
+            scorer.compiled = name == "compiled"
+            with compiler.on_trial(scorer), torch.no_grad():
+                scorer.model(micro_batch=scorer.collate([(np.arange(MORE), np.arange(MORE))]))
+            scorer.model.train()
+            few, more = saved_bytes(scorer, FEW), saved_bytes(scorer, MORE)
+            if compiler.failure:
+                raise SystemExit(compiler.failure)
+            each = (more - few) / (MORE - FEW)
+            print(f"{name}: {each / 2**10:.1f} KiB a token, and {(few - FEW * each) / 2**20:.1f} MiB besides")
+
+
+if __name__ == "__main__":
+    main()
