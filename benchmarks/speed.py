@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from race import CASES, EXAMPLES_A_RANK, lines_in, parser_for, record_in, run_ftrun, run_trl, settings_for, write_sample
 
 from ftrun import Settings
 from ftrun.data import Examples, prepare
-from ftrun.forward.batches import collate
+from ftrun.forward.batches import WORTH_SHARING, collate
 from ftrun.planning import Plan, detect_hardware, make_plan
 from ftrun.planning.model_shape import read_shape
 from ftrun.planning.schedule import deal
@@ -78,7 +77,7 @@ def distinct_tokens(examples: Examples, plan: Plan) -> int:
                 None, deal(step, examples.lengths, rank=rank, ranks=ranks, budget=plan.micro_batch_tokens)
             ):
                 rows = [examples[index] for index in batch]
-                count += collate(rows, torch.device("cpu"), padded=False, share_prefixes=True).input_ids.numel()
+                count += collate(rows, padded=False, share_from=WORTH_SHARING).input_ids.numel()
     return count
 
 

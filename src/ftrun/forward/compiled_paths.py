@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch import nn
 
 from ftrun.forward.batches import FILLER, WORTH_SHARING, MicroBatch, RowSize, Tokens, collate
 from ftrun.forward.buckets import Buckets
@@ -99,7 +100,7 @@ class CompiledLoss(CompiledPath):
         scorer.loss_kernel = self.kernel if on else None
 
     def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
-        vocabulary = getattr(scorer.head.weight, "ds_shape", scorer.head.weight.shape)[0]
+        vocabulary = next(part for part in scorer.head.modules() if isinstance(part, nn.Linear)).out_features
         rows = max(2, min(len(scorer.on_host(self.workload.usual).targets), rows_in_a_chunk(vocabulary, scorer.device)))
         logits, agreement = fixed_random((rows, vocabulary), scorer.device, scorer.dtype), Agreement()
         targets = torch.arange(rows, device=scorer.device) % vocabulary

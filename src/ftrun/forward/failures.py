@@ -1,5 +1,6 @@
 """Which errors a run can go on after, and how one is told in a line."""
 
+import re
 import textwrap
 
 import torch
@@ -13,4 +14,5 @@ def must_end_run(problem: Exception) -> bool:
 
 def reason_of(problem: Exception) -> str:
     """The compiler's errors go on for pages after their first paragraph."""
-    return textwrap.shorten(str(problem).strip().partition("\n\n")[0] or type(problem).__name__, 240)
+    first_paragraph = re.split(r"\n\n|\n +Explanation:", str(problem).strip())[0]
+    return textwrap.shorten(first_paragraph or type(problem).__name__, 240)

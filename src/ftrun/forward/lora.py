@@ -81,7 +81,7 @@ class FastLoraLinear(LoraLinear):
         else:
             dropped = dropout(inputs)
         update = dropped @ (down * scale).to(dtype).T @ up.to(dtype).T
-        if unpack:  # the compiler would keep every dequantised weight for the backward pass
+        if unpack is not None:  # the compiler would keep every dequantised weight for the backward pass
             return nn.functional.linear(inputs, remade(unpack, base.weight), base.bias) + update
         return base(inputs) + update
 

@@ -113,7 +113,9 @@ class HashedDropout(nn.Dropout):
 def add_hashed_noise(model: Any, seed: int, neftune_alpha: float, device: torch.device) -> Noise | None:
     """Replaces the adapters' dropout and the model's own. None if there is no noise to make."""
     noise, embedding = Noise(seed, neftune_alpha), model.get_input_embeddings()
-    width_of_own = getattr(embedding.weight, "ds_shape", embedding.weight.shape)[-1]
+    # Not from its weight, which may be sharded, or made on each access by an adapter.
+    tables = (module for module in embedding.modules() if isinstance(module, nn.Embedding))
+    width_of_own = next(tables).embedding_dim
     modules, inside = dict(model.named_modules()), set(language_model(model).modules())
     # Projections of one input share a mask, so that a compiled layer makes one dropped copy.
     columns: dict[str, torch.Tensor] = {}
