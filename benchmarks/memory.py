@@ -37,6 +37,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no fast paths": {"fast_paths": False},
     "sgd": {"optimizer": "sgd"},
     "compiled": {"compile": True},
+    "compiled, no dropout": {"compile": True, "lora_dropout": 0},
     "dequantised": {"keep_dequantized": True},
 }
 
@@ -77,6 +78,7 @@ CASES = [
     Case("llama", "lora", "single", 128, 512, variant="no fast paths"),
     Case("llama", "qlora", "single", 128, 512, variant="dequantised"),
     Case("llama", "lora", "single", 128, 2048, precision="bf16", variant="compiled"),
+    Case("llama", "lora", "single", 128, 2048, precision="bf16", variant="compiled, no dropout"),
     Case("llama", "full", "single", 128, 2048, precision="bf16", variant="compiled"),
     Case("qwen3", "qlora", "single", 128, 2048, recompute=2, precision="bf16", variant="compiled"),
     Case("qwen3", "lora", "fsdp", 256, 512, variant="kept gathered"),

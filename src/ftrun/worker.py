@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.error(str(problem))
         return problem.exit_code
     # Before torch is imported. Micro-batches of ever new sizes would otherwise leave much of a GPU in unusable holes.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
+    if "PYTORCH_ALLOC_CONF" not in os.environ and "microsoft" not in os.uname().release:  # WSL's driver cannot
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     rank = Rank()
     if not rank.control:

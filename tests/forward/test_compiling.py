@@ -13,6 +13,7 @@ from ftrun import UserError
 from ftrun.forward.batches import FILLER
 from ftrun.forward.noise import HashedDropout
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
+from support import tiny
 from support.command import run
 from support.compiled import QUICK, compile_paths
 from support.scoring import CPU, EXAMPLES, FAST, SHARING, apart, build, named, scored
@@ -150,3 +151,8 @@ def test_padded_micro_batches_keep_the_compiled_loss(folders, capsys):
 def test_a_backend_that_does_not_exist_is_the_users_mistake(folders):
     with pytest.raises(UserError, match="indoctor"):
         compile_paths(*build(folders("llama"), CPU), "indoctor")
+
+
+def test_in_fp16_the_loss_passes_its_trial_with_a_vocabulary_whose_chances_are_subnormal(tmp_path):
+    built = build(tiny.make_model(tmp_path, vocab_size=262144, hidden_size=16), dtype=torch.float16)
+    assert compile_paths(*built, "eager", paths={"chunked_loss"}) == {"compiled_loss"}

@@ -1,6 +1,7 @@
 """Buckets, and the fixed buffers around CUDA graphs. On a CPU a replay runs the recorded function again."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from ftrun.forward import compiled_paths, graphs
 from ftrun.forward.batches import FILLER, RowSize, collate
 from ftrun.forward.buckets import Buckets
+from ftrun.forward.compiling import LayerCompiler
 from support.compiled import compile_paths
 from support.scoring import CPU, EXAMPLES, FAST, SHARING, apart, build, named, scored
 
@@ -117,3 +119,29 @@ def test_a_capture_that_fails_or_replays_nothing_is_dropped(folders, on_the_cpu,
     assert "cuda_graphs" not in compile_paths(model, scorer, "eager", cuda_graphs=True)
     assert f"with no CUDA graphs: {fault}" in capsys.readouterr().err
     assert max(map(apart, scored(model, scorer, EXAMPLES), expected)) < 1e-4
+
+
+def test_an_error_inside_a_compiled_layer_costs_the_graphs_alone(folders, on_the_cpu, monkeypatch, capsys):
+    def refusing(_):
+        return mock.patch.object(LayerCompiler, "run_compiled", side_effect=RuntimeError("a synchronizing operation"))
+
+    monkeypatch.setattr(Rerunning, "refusing_waits", refusing)
+    model, scorer = build(folders("llama"))
+    scorer.budget = 200
+    assert compile_paths(model, scorer, "eager", cuda_graphs=True) == {"compiled_layers", "compiled_loss"}
+    assert "with no CUDA graphs: the capture failed (a synchronizing" in capsys.readouterr().err
+    assert not any(path.why_not(scorer) for path in scorer.paths)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seen_early", [True, False])
+def test_on_cuda_training_goes_on_after_a_capture_that_waits_for_the_device(folders, monkeypatch, seen_early):
+    model, scorer = build(folders("llama"), torch.device("cuda"), torch.bfloat16)
+    expected, scorer.budget = scored(model, scorer, EXAMPLES), 200
+    scorer.model.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
+    if not seen_early:
+        monkeypatch.setattr(graphs.GraphRecorder, "refusing_waits", nullcontext)
+    passed = compile_paths(model, scorer, "aot_eager", paths=FAST | {"varlen_attention"}, cuda_graphs=True)
+    assert passed == {"compiled_layers", "compiled_loss"}
+    assert max(map(apart, scored(model, scorer, EXAMPLES), expected)) < 0.05
+    assert torch.rand(8, device="cuda").std() > 0

@@ -104,10 +104,11 @@ class CompiledLoss(CompiledPath):
         rows = max(2, min(len(scorer.on_host(self.workload.usual).targets), rows_in_a_chunk(vocabulary, scorer.device)))
         logits, agreement = fixed_random((rows, vocabulary), scorer.device, scorer.dtype), Agreement()
         targets = torch.arange(rows, device=scorer.device) % vocabulary
-        expected, nudged = (
-            loss_and_gradient(logits[:8].float() * factor, targets[:8, None], scorer.rule, True)
-            for factor in (1, 1 + last_place(scorer.dtype, scorer.device))
-        )
+
+        def eager(factor: float) -> list[torch.Tensor]:
+            losses, grad = loss_and_gradient(logits[:8].float() * factor, targets[:8, None], scorer.rule, True)
+            return [losses, grad.to(scorer.dtype)]
+
         for tensor in (logits, targets):
             torch._dynamo.mark_dynamic(tensor, 0)
         try:
@@ -117,7 +118,7 @@ class CompiledLoss(CompiledPath):
             if must_end_run(problem):
                 raise
             return f"compiling failed ({reason_of(problem)})"
-        agreement.add(found, expected, nudged)
+        agreement.add(found, eager(1), eager(1 + last_place(scorer.dtype, scorer.device)))
         return agreement.objection()
 
 
@@ -139,18 +140,31 @@ class CudaGraphs(CompiledPath):
         scorer.graphs, scorer.buckets = self.captured if on and self.captured else (None, None)
 
     def trial(self, scorer: Scorer, token_losses: TokenLosses) -> str | None:
+        (layers,) = [path.layers for path in scorer.paths if isinstance(path, CompiledLayers) and path.layers]
+        layers.capturing = True
         try:
-            buckets = self.buckets(scorer)
-            empty = scorer.on_host([FILLER])
-            templates = [scorer.on_device(buckets.filled_to(size, empty)) for size in reversed(buckets.sizes)]
-            scorer.model.train()
-            graphs = GraphedDecoder(scorer.decode, scorer.model.base_model, templates)
-            objection = self.compare(
-                scorer, graphs, scorer.on_device(buckets.filled(scorer.on_host(self.workload.usual)))
-            )
-        except Exception as problem:  # even a device's: a capture that failed leaves the device as it was
-            objection = f"the capture failed ({reason_of(problem)})"
-        if not objection:
+            return self.capture(scorer)
+        except Exception as problem:  # even a device's, or the lack of memory: the run needs no graphs
+            return f"the capture failed ({reason_of(problem)})"
+        finally:
+            layers.capturing = False
+
+    def capture(self, scorer: Scorer) -> str | None:
+        """Replays examples that the capture never saw. The kernels are the same: only sums' order may differ."""
+        buckets, decoder = self.buckets(scorer), scorer.model.train().base_model
+        batch = scorer.on_device(buckets.filled(scorer.on_host(self.workload.usual)))
+
+        def results(decode: Callable[[MicroBatch], torch.Tensor]) -> list[torch.Tensor]:
+            return [tensor.cpu() for tensor in with_gradients(decode(batch), list(decoder.parameters()))]
+
+        # First, and kept on the host: the plan leaves no room for a second pass beside the graphs' memory.
+        expected, again = results(scorer.decode), results(scorer.decode)
+        empty = scorer.on_host([FILLER])
+        templates = [scorer.on_device(buckets.filled_to(size, empty)) for size in reversed(buckets.sizes)]
+        graphs, agreement = GraphedDecoder(scorer.decode, decoder, templates), Agreement()
+        nudge = 1 + last_place(scorer.dtype, scorer.device)
+        agreement.add(results(graphs), expected, [tensor.float().mul_(nudge) for tensor in again])
+        if not (objection := agreement.objection()):
             self.captured = graphs, buckets
         return objection
 
@@ -159,15 +173,6 @@ class CudaGraphs(CompiledPath):
         tokens = max(scorer.budget, self.workload.plan.longest_example)
         largest = RowSize(tokens, tokens, self.workload.most_examples)
         return Buckets.covering(typical, largest, scorer.longest_example)
-
-    def compare(self, scorer: Scorer, graphs: GraphedDecoder, batch: MicroBatch) -> str | None:
-        """On examples that the capture never saw. The kernels are the same, so only the order of sums may differ."""
-        found, expected, again = (
-            with_gradients(run(batch), graphs.parameters) for run in (graphs, scorer.decode, scorer.decode)
-        )
-        agreement, unit = Agreement(), last_place(scorer.dtype, scorer.device)
-        agreement.add(found, expected, [tensor.float() * (1 + unit) for tensor in again])
-        return agreement.objection()
 
 
 COMPILED_PATHS = (CompiledLayers, CompiledLoss, CudaGraphs)

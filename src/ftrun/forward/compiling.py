@@ -81,6 +81,7 @@ class LayerCompiler:
         self.plain = {layer: inspect.unwrap(type(layer).forward) for layer in layers}
         self.compiled = {function: compile_function(function) for function in set(self.plain.values())}
         self.failure: str | None = None
+        self.capturing = False  # an error is then the CUDA graph's, and no reason to give up compiling
         self.trial: Callable[..., None] | None = None
 
     def switch(self, *, on: bool) -> None:
@@ -97,7 +98,7 @@ class LayerCompiler:
             elif layer.training and torch.is_grad_enabled() and not self.failure:
                 return self.run_compiled(layer, *args, **kwargs)
         except Exception as problem:  # the compiler, Triton and a model's code each have their own kinds
-            if must_end_run(problem):
+            if must_end_run(problem) or self.capturing:
                 raise
             self.failure = f"compiling failed ({reason_of(problem)})"
             if isinstance(problem, ConstraintViolationError):

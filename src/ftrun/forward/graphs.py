@@ -5,7 +5,7 @@ autograd like any others, so accumulation, loss scaling and DDP need not know.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -25,10 +25,15 @@ class GraphRecorder:
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        """Cached memory serves only the stream that it was made on, so it is given back on the way in and out."""
         torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
-            yield
-        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
     @contextmanager
     def refusing_waits(self) -> Iterator[None]:
@@ -42,10 +47,22 @@ class GraphRecorder:
 
     def record(self, action: Action) -> Action:
         graph = torch.cuda.CUDAGraph()
-        # In the default mode, NCCL's watchdog thread would break the capture.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            action()
+        try:
+            # In the default mode, NCCL's watchdog thread would break the capture.
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                action()
+        except Exception:
+            self.end_broken_capture()
+            raise
         return graph.replay
+
+    def end_broken_capture(self) -> None:
+        """Older torch leaves the allocator and the random generator capturing. An empty capture resets the second."""
+        with suppress(RuntimeError):  # torch has ended it
+            torch._C._cuda_endAllocateToPool(self.stream.device.index, self.pool)
+            torch._C._cuda_releasePool(self.stream.device.index, self.pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream, capture_error_mode="thread_local"):
+            pass
 
 
 class GraphedDecoder:

@@ -29,8 +29,8 @@ def rounded(weight: torch.Tensor) -> torch.Tensor:
 def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`rows @ matrix.T` in fp32. The scales are applied outside the kernel, which every card with FP8 then has."""
     values, scales = in_8_bits(rows)
-    one = scales.new_ones(())
-    return torch._scaled_mm(values, matrix.view(E4M3).T, one, one, out_dtype=torch.bfloat16) * scales
+    one, right = scales.new_ones(()), matrix.view(E4M3).T
+    return torch._scaled_mm(values, right, one, one, out_dtype=torch.bfloat16, use_fast_accum=True) * scales
 
 
 class Fp8Function(torch.autograd.Function):

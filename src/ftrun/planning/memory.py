@@ -109,8 +109,10 @@ class Estimate:
         return each * self.tokens + 2 * block.params * self.casts
 
     def saved_when_compiled(self, block: BlockShape) -> float:
-        """The compiler keeps the results of products and of attention, and makes the rest again."""
-        each = self.compute * block.compiled_width + 2 * self.stream * self.shape.hidden
+        """The compiler keeps what products and attention give, and a trained product's input unless it is dropped."""
+        hidden, keeps_inputs = self.shape.hidden, self.full or not self.settings.lora_dropout
+        each = self.compute * (block.compiled_width + keeps_inputs * (2 * hidden + block.widest))
+        each += (self.stream - self.compute) * 2 * hidden
         return each * self.tokens + 2 * block.params * self.casts
 
     def scores(self, block: BlockShape) -> float:

@@ -31,11 +31,6 @@ class Group:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def select_device(self) -> None:
-        """For each thread that touches CUDA, which would otherwise open a context on GPU 0."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size

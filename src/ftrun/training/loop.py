@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -30,6 +28,7 @@ class TrainingLoop:
         self.engine, self.progress = passes.engine, recorder.progress
         self.pacing = Pacing(job, passes.rank, saver)
         self.skipped_in_a_row = 0
+        self.upcoming: LocalStep | None = None
 
     @property
     def finished(self) -> bool:
@@ -42,8 +41,9 @@ class TrainingLoop:
         # Every start takes one step at least, or a short time budget would never finish a run.
         self.pacing.agree(step_seconds=None)
         with console.progress("step", self.job.schedule.total_steps, done=progress.step) as advance, rank.stepping():
-            for began, local_step in self.local_steps():
-                line = self.train_step(progress.step + 1, local_step, began)
+            while not (self.finished or self.pacing.stop_reason):
+                began = time.monotonic()
+                line = self.train_step(progress.step + 1)
                 advance(1, self.recorder.log_step(line))
 
                 if self.job.data.eval and self.is_due(settings.eval_steps):
@@ -55,13 +55,15 @@ class TrainingLoop:
                     if called_for or self.is_due(settings.save_steps) or best_step == progress.step:
                         self.saver.save(progress, best_step)
 
-    def train_step(self, step: int, local_step: LocalStep, began: float) -> StepLine:
-        job, ranks = self.job, self.engine.mesh.data_parallel
+    def train_step(self, step: int) -> StepLine:
+        job, ranks, began = self.job, self.engine.mesh.data_parallel, time.monotonic()
         # Whatever is drawn depends on the seed, the step and the rank alone, so no generator's state need be stored.
         torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, step, ranks.rank]).generate_state(1)[0]))
         learning_rate, examples = job.schedule.learning_rate(step), job.schedule.examples_of(step)
 
+        local_step = self.upcoming or self.prepare(step)
         losses = self.passes.forward_backward(local_step)
+        self.upcoming = self.prepare(step + 1)  # while a GPU is still at work on those passes
         grad_norm = self.engine.step(learning_rate)
         (loss,) = ranks.sum(float(losses.sum()))
 
@@ -84,18 +86,8 @@ class TrainingLoop:
             step_seconds=round(time.monotonic() - began, 4),
         )
 
-    def local_steps(self) -> Iterator[tuple[float, LocalStep]]:
-        """Each with the time at which it was asked for. The next is collated while this one trains."""
-
-        def prepare(step: int) -> LocalStep:
-            return self.passes.local_step(self.job.data.train, self.job.schedule.examples_of(step), step)
-
-        with ThreadPoolExecutor(1, initializer=self.engine.group.select_device) as background:
-            upcoming = background.submit(prepare, self.progress.step + 1)
-            while not (self.finished or self.pacing.stop_reason):
-                began = time.monotonic()
-                ready, upcoming = upcoming.result(), background.submit(prepare, self.progress.step + 2)
-                yield began, ready
+    def prepare(self, step: int) -> LocalStep:
+        return self.passes.local_step(self.job.data.train, self.job.schedule.examples_of(step), step)
 
     def is_due(self, every: int | None) -> bool:
         """Every so many steps, or else each epoch; and at the end."""
