@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from ftrun import UserError
 from ftrun.forward.batches import FILLER
 from ftrun.forward.noise import HashedDropout
 from ftrun.planning.memory import LOGITS_IN_A_CHUNK
+from ftrun.training.rehearsal import make_room_for_eager_layers
 from support import tiny
 from support.command import run
 from support.compiled import QUICK, compile_paths
@@ -156,3 +158,16 @@ def test_a_backend_that_does_not_exist_is_the_users_mistake(folders):
 def test_in_fp16_the_loss_passes_its_trial_with_a_vocabulary_whose_chances_are_subnormal(tmp_path):
     built = build(tiny.make_model(tmp_path, vocab_size=262144, hidden_size=16), dtype=torch.float16)
     assert compile_paths(*built, "eager", paths={"chunked_loss"}) == {"compiled_loss"}
+
+
+def test_eager_layers_get_the_room_that_the_plan_kept_for_them(folders, capsys):
+    _, scorer = build(folders("llama"))
+    sizes = {
+        "micro_batch_tokens": 96,
+        "recompute_layers": 0,
+        "eager_micro_batch_tokens": 48,
+        "eager_recompute_layers": 1,
+    }
+    make_room_for_eager_layers(SimpleNamespace(plan=SimpleNamespace(**sizes)), scorer)
+    assert (scorer.budget, [layer.gradient_checkpointing for layer in scorer.model.model.layers]) == (48, [True, False])
+    assert "up to 48 tokens, 1 layer recomputed" in capsys.readouterr().err

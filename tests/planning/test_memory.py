@@ -61,6 +61,6 @@ def test_the_estimate_knows_deepspeeds_limits(name):
 
 @pytest.mark.slow
 def test_the_estimate_is_close_to_real_steps():
-    cases = "llama-qlora|llama-full-ddp|llama-full-single-128|gpt2-lora|mixtral-full|qwen3-lora-fsdp"
+    cases = "llama-qlora|llama-full-ddp|llama-full-single-128-256|gpt2-lora|mixtral-full|qwen3-lora-fsdp"
     table = run([sys.executable, ROOT / "benchmarks/memory.py", "--only", cases], timeout=1800).stdout
-    assert table.count("% |") == 7
+    assert table.count("% |") == 8

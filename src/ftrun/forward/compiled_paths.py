@@ -71,6 +71,8 @@ class CompiledLayers(CompiledPath):
             return "padded micro-batches would each be compiled anew"
         if scorer.router_loss:
             return "the router's loss is collected by hooks"
+        if trainer_options(self.workload.settings).activation_offloading:
+            return "activations are offloaded by hooks, under which compiled attention has no backward pass"
         if self.workload.drawn_noise:
             return "this run began with dropout or noise that is drawn, and keeps it"
         return self.layers.failure if self.layers else None
@@ -132,8 +134,6 @@ class CudaGraphs(CompiledPath):
     def why_not(self, scorer: Scorer) -> str | None:
         if not (scorer.compiled and scorer.varlen and scorer.chunked):
             return "they need compiled layers, flash attention and the chunked loss"
-        if trainer_options(self.workload.settings).activation_offloading:
-            return "activations are offloaded"
         return None
 
     def switch(self, scorer: Scorer, *, on: bool) -> None:

@@ -77,7 +77,8 @@ def make_room_for_eager_layers(job: Job, scorer: Scorer) -> None:
     if budget < plan.micro_batch_tokens or count > plan.recompute_layers:
         scorer.budget = budget
         recompute(scorer.model, count)
-        console.say(f"They need more memory so: micro-batches have up to {budget} tokens, and {count} are recomputed.")
+        recomputed = console.counted(count, "layer")
+        console.say(f"To make room for that: micro-batches of up to {budget} tokens, {recomputed} recomputed.")
 
 
 def paths_record(job: Job, scorer: Scorer) -> dict[str, Any]:
