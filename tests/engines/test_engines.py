@@ -96,9 +96,7 @@ def test_defaults_train_any_model(job, tmp_path, architecture, precision):
 
 @pytest.mark.parametrize("profile", ["ddp", "fsdp"])
 def test_a_vision_tower_that_never_runs_is_left_as_it_was(job, tmp_path, profile):
-    text = tiny.SIZES | {"head_dim": 16, "vocab_size": len(tiny.make_tokenizer())}
-    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = tiny.make_model(tmp_path / "model", "gemma3", text_config=text, vision_config=vision)
+    model = tiny.make_model(tmp_path / "model", "gemma3", tie_word_embeddings=True)
     settings = job | {"model_dir": model, "method": "full", "precision": "bf16", "weight_decay": 0}
     workers(2, **settings, profile=profile, output_dir=(output := tmp_path / "out"))
     assert_engine(output, profile, 2)
