@@ -7,6 +7,7 @@ column, and an element's random number is the product of the two keys, modulo 2^
 
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -98,16 +99,31 @@ class HashedDropout(nn.Dropout):
             return numbers >= self.threshold
         return numbers.ge_(self.threshold).to(rows.dtype)  # a CPU's kernels are several times slower on booleans
 
-    def unscaled(self, inputs: torch.Tensor) -> torch.Tensor:
-        def drop(values: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-            return values * self.kept(keys, values).view(values.shape)
+    def drop(self, values: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return values * self.kept(keys, values).view(values.shape)
 
-        return remade(drop, inputs, self.draw(inputs))
+    def unscaled(self, inputs: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return remade(lambda values, keys: self.drop(values, keys), inputs, self.draw(inputs))
+        return Dropped.apply(inputs, partial(self.drop, keys=self.draw(inputs)))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.training and self.has_keys_for(input):
             return self.unscaled(input) / (1 - self.p)
         return super().forward(input)
+
+
+class Dropped(torch.autograd.Function):
+    """Saves nothing, where `remade` would save the input."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, drop: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        ctx.drop = drop
+        return drop(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return ctx.drop(grad_outputs[0]), None
 
 
 def add_hashed_noise(model: Any, seed: int, neftune_alpha: float, device: torch.device) -> Noise | None:

@@ -119,11 +119,11 @@ class Scorer:
         with self.autocast():
             return self.stock_forward(*args, **kwargs) if micro_batch is None else self.score(micro_batch)
 
-    def begin(self, batch: MicroBatch) -> dict[str, Any]:
+    def begin(self, batch: MicroBatch) -> dict[str, object]:
         """Makes it the micro-batch at work, and gives the model's arguments."""
         if self.noise:
             self.noise.keys, self.noise.own_lengths = batch.keys, batch.own_lengths
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
         if not self.flat:
             return inputs | {"attention_mask": batch.attention_mask}
         return inputs | {

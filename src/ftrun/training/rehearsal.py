@@ -1,7 +1,5 @@
 """What can fail is tried before step 1: the fast paths, the compiler, and the heaviest micro-batch."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -81,7 +79,7 @@ def make_room_for_eager_layers(job: Job, scorer: Scorer) -> None:
         console.say(f"To make room for that: micro-batches of up to {budget} tokens, {recomputed} recomputed.")
 
 
-def paths_record(job: Job, scorer: Scorer) -> dict[str, Any]:
+def paths_record(job: Job, scorer: Scorer) -> dict[str, bool | dict[str, bool]]:
     given_up = [path for path in scorer.paths if isinstance(path, CompiledLayers) and path.why_not(scorer)]
     running = {path.name for path in scorer.paths if path not in given_up}
     paths = {name: name in running for name in (*(p.name for p in FAST_PATHS), *(p.name for p in COMPILED_PATHS))}
