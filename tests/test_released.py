@@ -16,13 +16,14 @@ from launching.slurm.jobs import Job, started_cluster
 
 import ftrun
 from ftrun.cli import main
-from support.command import run
+from support.command import flags, run
+from support.exports import stored_tensors
 from support.runs import assert_engine, faults, metrics_of, record_of, workers
 
 STORED = Path(__file__).parent / "stored"
 RELEASE = STORED / "release-0.1.0"
 RUNS, INTERFACE = (json.loads((RELEASE / name).read_text()) for name in ("runs.json", "interface.json"))
-STOPPED = ["qlora", "lora", "full", "lora-zero3"]
+STOPPED = ["qlora", "experts", "lora", "full", "lora-zero3"]
 OTHER_MATHS = ["adam_beta1", "adam_beta2", "adam_epsilon", "neftune_noise_alpha", "sgd"]
 TOLERANCE = 1e-3
 LAST_CHECKPOINT = "checkpoints/step-00000006"
@@ -35,6 +36,7 @@ def inputs(tmp_path, monkeypatch):
     shutil.copytree(STORED / "checkpoint-1/model", "model")
     shutil.copy(STORED / "checkpoint-1/rows.jsonl", ".")
     restored("model-for-qlora")
+    restored("model-for-experts")
 
 
 @pytest.fixture
@@ -94,6 +96,28 @@ def test_a_run_keeps_its_drawn_dropout_through_later_checkpoints_and_is_not_comp
     assert "this run began with drawn noise" in train("lora").output
     assert [start["step"] for start in record_of("lora")["starts"]] == [0, 2, 3]
     assert_as_released("lora", "lora")
+
+
+@pytest.mark.launch
+def test_a_run_keeps_its_experts_untouched_in_the_plan_and_through_later_checkpoints(inputs, capfd):
+    def planned(output):
+        assert main(["plan", "--json", *flags(**settings, output_dir=output)]) == 0
+        plan = json.loads(capfd.readouterr().out)
+        return plan["trainable_params"], plan["memory"]["weights"]
+
+    settings, then = RUNS["experts"]["settings"], record_of(restored("experts"))
+    assert planned("experts") == (then["trainable_params"], then["plan"]["memory"]["weights"]) != planned("new")
+    refused = workers(**settings, expert_rank=1, output_dir="experts", expect=2)
+    assert "expert_rank was 0, and is now 1" in refused.output
+    assert main(["export", "experts/checkpoints", "exported", "--merge-base", "dequantized"]) == 0
+    workers(**settings, output_dir="experts", env=faults({"at": "step", "step": 3, "signal": "SIGTERM"}), expect=75)
+    train("experts")
+    assert_as_released("experts", "experts")
+    assert main(["merge", *flags(adapter_dir="experts", merge_base="dequantized", output_dir="merged")]) == 0
+    base = stored_tensors(Path("model-for-experts"))
+    for output in ("experts", "exported", "merged"):
+        tensors = stored_tensors(Path(output))
+        assert all(tensors[name].equal(base[name]) for name in base if ".experts." in name)
 
 
 @pytest.mark.parametrize("name", STOPPED)

@@ -12,7 +12,6 @@ from support.runs import assert_engine, assert_same_run, metrics_of, record_of, 
 
 pytestmark = pytest.mark.launch
 LAYOUTS = [("single", 1), ("ddp", 2), ("fsdp", 2), ("zero3", 2), ("zero3_offload", 2)]
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
@@ -35,7 +34,6 @@ def test_recomputing_a_layer_changes_nothing(job, tmp_path, method, profile, ran
         ("phi3", "lora", "ddp"),
         ("granite", "full", "zero3"),
         ("gpt2", "lora", "fsdp"),
-        ("mixtral", "lora", "zero3"),
         ("mixtral", "full", "fsdp"),
         ("mamba", "full", "ddp"),
     ],
@@ -45,7 +43,7 @@ def test_other_architectures_match_the_plain_loop(job, tmp_path, architecture, m
     settings = job | {"method": method, "model_dir": model, "shuffle": False, "learning_rate": 0.003}
     result = workers(2, **settings, profile=profile, output_dir=(output := tmp_path / "out"))
     assert_engine(output, profile, 2)
-    assert_matches(output, plain_loop(settings, targets=ATTENTION if architecture == "mixtral" else "all-linear"))
+    assert_matches(output, plain_loop(settings))
     paths = record_of(output)["paths"]
     assert paths["chunked_loss"]
     assert paths["flat"] == (architecture != "mamba")
@@ -91,7 +89,8 @@ def test_defaults_train_any_model(job, tmp_path, architecture, precision):
     losses = [line["loss"] for line in metrics_of(output)]
     assert losses[-2] < losses[0]
     assert record_of(output)["dtypes"]["frozen"][-1] == "uint8"
-    assert not [name for name in load_file(output / "adapter/adapter_model.safetensors") if ".experts." in name]
+    on_experts = any(".experts." in name for name in load_file(output / "adapter/adapter_model.safetensors"))
+    assert on_experts == (architecture == "qwen2_moe")
 
 
 @pytest.mark.parametrize("profile", ["ddp", "fsdp"])

@@ -11,6 +11,8 @@ from ftrun.cli import main
 from ftrun.export import export_model
 from ftrun.job.finishing import Result, closing_lines
 from ftrun.job.serving import refusal
+from ftrun.settings import Settings
+from ftrun.storage.files import write_json
 from support.exports import load, logits, train
 
 pytestmark = [pytest.mark.launch, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -74,4 +76,15 @@ def test_an_adapter_that_vllm_refuses_is_merged_first(printed, mode):
 @pytest.mark.parametrize("option", [{"use_dora": True}, {"bias": "all"}, {"modules_to_save": ["norm"]}, {"r": 513}])
 def test_what_else_vllm_refuses(option):
     plain = {"r": 512, "bias": "none", "use_rslora": True}
-    assert refusal(plain | option) and not refusal(plain)
+    assert refusal(plain | option, Settings()) and not refusal(plain, Settings())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "up", "reason"),
+    [("qwen3_moe", "gate_up_proj", None), ("nemotron_h", "up_proj", "gated"), ("llama4", "gate_up_proj", "Llama 4")],
+)
+def test_which_experts_vllm_takes(tmp_path, model_type, up, reason):
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    config = {"r": 16, "target_parameters": [f"experts.{up}", "experts.down_proj"]}
+    found = refusal(config, Settings(model_dir=str(tmp_path)))
+    assert reason in found if reason else found is None

@@ -11,6 +11,8 @@ CONFIGS = {
         LLAMA_3 | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
     ),
     "8x7b": ("mixtral", {"dtype": "bfloat16"}),
+    "30b-a3b": ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128, "dtype": "bfloat16"}),
+    "oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32, "dtype": "bfloat16"}),
 }
 
 

@@ -38,12 +38,12 @@ def test_other_architectures_are_planned_from_their_configs(architecture, tmp_pa
     assert plan.layers == 6
 
 
-def test_experts_stay_in_16_bits(configs):
-    weights = [
-        make_plan(Settings(model_dir=configs["8x7b"], method=m), A100).memory["weights"] for m in ("qlora", "lora")
-    ]
-    experts = 2 * 32 * 8 * 3 * 4096 * 14336
-    assert experts < weights[0] < weights[1]
+@pytest.mark.parametrize(("model", "billions"), [("30b-a3b", 30.5), ("oss-20b", 20.9)])
+def test_a_mixture_fits_24_gb_with_its_experts_in_4_bits(plan, model, billions):
+    found = plan(model, "qlora", "1xRTX4090-24GB")
+    assert found.fits and found.total_params == pytest.approx(billions * 1e9, rel=0.01)
+    assert found.trainable_params > plan(model, "qlora", "1xRTX4090-24GB", expert_rank=0).trainable_params + 10**7
+    assert not plan(model, "qlora", "1xRTX4090-24GB", quant_experts=False).fits
 
 
 def test_loading_can_be_the_peak(configs):

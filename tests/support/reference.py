@@ -33,7 +33,7 @@ def target_count(examples):
     return sum(label != -100 for _, labels in examples for label in labels[1:])
 
 
-def plain_loop(settings, *, targets="all-linear"):
+def plain_loop(settings, *, targets="all-linear", **lora):
     """Takes the rows in file order, so `settings` must switch shuffling off."""
     assert settings["shuffle"] is False
     model = AutoModelForCausalLM.from_pretrained(settings["model_dir"], attn_implementation=None, dtype=torch.float32)
@@ -41,7 +41,7 @@ def plain_loop(settings, *, targets="all-linear"):
         model.set_attn_implementation("eager")
     if settings["method"] == "lora":
         torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=targets))
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=targets, **lora))
     examples, size = examples_in(settings["dataset_dir"], settings["model_dir"]), settings["global_batch_size"]
     batches = [examples[start : start + size] for start in range(0, len(examples), size)] * settings["epochs"]
 

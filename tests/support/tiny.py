@@ -58,6 +58,7 @@ WRAPPERS = {
         QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     ),
 }
+WRAPPERS["qwen3_vl_moe"] = (WRAPPERS["qwen3_vl"][0] | EXPERTS | {"moe_intermediate_size": 48}, WRAPPERS["qwen3_vl"][1])
 
 
 def make_tokenizer(chat_template=CHATML):

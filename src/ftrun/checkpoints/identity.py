@@ -20,7 +20,8 @@ ALWAYS = ("scheduler", "warmup_ratio", "optimizer", "weight_decay", "max_grad_no
 TRAINER_MATHS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "neftune_noise_alpha": 0.0}
 # Each key added to `identify` since format 1, with the value that held for every run before it: not today's default.
 # Format 1's own LoRA and 4-bit keys are absent only with another `method` or `init_adapter`, and those are compared.
-ADDED_KEYS: dict[str, str | float | None] = {"fp8": False, "noise": "drawn"}
+ADDED_KEYS: dict[str, str | float | None] = {"fp8": False, "noise": "drawn", "expert_rank": 0, "quant_experts": False}
+KEPT_IF_UNSET = ("expert_rank", "quant_experts")
 DESCRIBED = {
     "model": "the base model's config or weights",
     "init_adapter": "the adapter to start from",
@@ -34,13 +35,14 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
     if settings.uses_adapter:
         names.append("lora_dropout")
         if not settings.init_adapter:
-            names += ["lora_rank", "lora_alpha", "lora_targets"]
+            names += ["lora_rank", "lora_alpha", "lora_targets", "expert_rank"]
     if settings.quantized:
         names += ["quant_type", "double_quant"]
     adapter = init_adapter_folder(settings)
     eval_picks_model = data.eval and (settings.export_best or settings.early_stopping)
     return settings.model_dump(mode="json", include=set(names)) | {
         "method": settings.effective_method,
+        "quant_experts": settings.quantized_experts,
         "learning_rate": settings.peak_learning_rate,
         "shuffle_seed": settings.order_seed,
         "global_batch_size": schedule.global_batch_size,
@@ -51,6 +53,12 @@ def identify(settings: Settings, data: "Prepared", schedule: Schedule) -> dict[s
         "examples": len(data.train),
         "tokens": data.train.fingerprint(),
     }
+
+
+def as_it_began(settings: Settings, record: RunDescription) -> Settings:
+    """For a run that goes on: what is left unset has the run's own value, and not today's default."""
+    stored = ADDED_KEYS | record.identity
+    return settings.model_copy(update={key: stored[key] for key in KEPT_IF_UNSET if getattr(settings, key) is None})
 
 
 def fingerprint(folder: Path, config_name: str) -> str:
@@ -70,10 +78,15 @@ def differences(record: RunDescription, identity: dict[str, Any], settings: Sett
     """How this start differs from the run in a checkpoint's or a run's record, in words."""
     stored, identity = {**ADDED_KEYS, **record.identity}, {**ADDED_KEYS, **identity}
     skipped = {"examples", "tokens", "noise"}  # the first two are compared below, and a run keeps the last
+    skipped |= {key for key in KEPT_IF_UNSET if getattr(settings, key) is None}
     if not (stored["held_out"] and identity["held_out"]):
         skipped.add("held_out")
+
+    def was(key: str) -> object:
+        return "unset" if stored[key] is None else stored[key]
+
     found = [
-        f"{DESCRIBED[key]} changed" if key in DESCRIBED else f"{key} was {stored[key]}, and is now {identity[key]}"
+        f"{DESCRIBED[key]} changed" if key in DESCRIBED else f"{key} was {was(key)}, and is now {identity[key]}"
         for key in stored
         if key in identity and key not in skipped and stored[key] != identity[key]
     ]

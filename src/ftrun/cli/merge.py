@@ -11,7 +11,7 @@ from ftrun.settings.sources import flag_of, load
 
 VALUES = {"merge_base": "original|dequantized", "quant_type": "nf4|fp4", "max_shard_size": "SIZE"}
 VALUES |= {"base_model_id": "ID", "cache_dir": "DIR", "work_dir": "DIR"}
-SWITCHES = ("double_quant", "overwrite", "trust_remote_code")
+SWITCHES = ("double_quant", "quant_experts", "overwrite", "trust_remote_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

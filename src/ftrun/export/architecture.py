@@ -79,7 +79,7 @@ class BuiltArchitecture(Architecture):
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.pytorch_utils import Conv1D
 
-        self.skeleton = model
+        self.skeleton, self._specs = model, specs
         parameters = dict(model.named_parameters(remove_duplicate=False))
         self.shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -139,7 +139,12 @@ class BuiltArchitecture(Architecture):
             keys.append(key)
         made, prefix = self._convert(reverse, keys[0]), self.skeleton.base_model_prefix
         renamed = {stored: apply_renamings(stored, self._renamings) for stored in group.patterns}
-        return {stored: made[name if name in made else f"{prefix}.{name}"] for stored, name in renamed.items()}
+        tensors = {stored: made[name if name in made else f"{prefix}.{name}"] for stored, name in renamed.items()}
+        for stored, tensor in tensors.items():
+            # A conversion that transposes experts only if their shape asks for it, as Qwen3-VL's does, is not undone.
+            if tensor.ndim == 3 and tensor.shape != self._specs[stored].shape == tensor.mT.shape:
+                tensors[stored] = tensor.mT.contiguous()
+        return tensors
 
     def _convert(self, converter: Any, first_name: str) -> dict[str, torch.Tensor]:
         converted = converter.convert(first_name, model=self.skeleton, config=self.skeleton.config)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ftrun import publishing
-from ftrun.checkpoints.identity import fingerprint
+from ftrun.checkpoints.identity import as_it_began, fingerprint
 from ftrun.checkpoints.progress import Progress
 from ftrun.checkpoints.resume import open_checkpoint
 from ftrun.checkpoints.shards import ShardReader, StoredWeights
@@ -29,7 +29,7 @@ def export_checkpoint(location: str, changes: dict[str, str | bool]) -> int:
     record = checkpoint.record
     stored = {name: value for name, value in record.settings.items() if name not in NOT_CARRIED_OVER}
     stored.update(changes)
-    settings = load_settings(environ={}, **stored)
+    settings = as_it_began(load_settings(environ={}, **stored), record)
     require_source("the run's base model (give it with --model-dir)", settings.model_dir)
     if fingerprint(model_folder(settings), "config.json") != record.identity["model"]:
         raise UserError(f"{settings.model_dir} is not the base that this run trained. Give that one with --model-dir.")

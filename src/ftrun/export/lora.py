@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 import torch
 
 from ftrun.errors import UserError
 from ftrun.export.stored import StoredModel
+from ftrun.model.layers import for_layer
 
 # Any other option that is switched on may change the arithmetic, as DoRA does, and is left to PEFT.
 UNDERSTOOD_OPTIONS = {
@@ -23,8 +24,6 @@ UNDERSTOOD_OPTIONS = {
 # The others, such as PiSSA, subtract the adapter's initial value from the base's weights.
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 BLOCK_ELEMENTS = 2**18  # in fp32, small enough to stay in the processor's cache
-
-Number = TypeVar("Number", int, float)
 
 
 class AdapterConfig(TypedDict, total=False):
@@ -112,6 +111,7 @@ def _require_every_target(config: AdapterConfig, base: StoredModel, edited: set[
     if not isinstance(targets, list) or config.get("layers_to_transform") is not None or not isinstance(excluded, str):
         return
     endings = tuple(f".{target}.weight" for target in targets)
+    endings += tuple(f".{target}" for target in config.get("target_parameters") or [])
     untouched = [name for name in base.shapes if f".{name}".endswith(endings) and name not in edited]
     if untouched := [name for name in untouched if not re.fullmatch(excluded, name.removesuffix(".weight"))]:
         raise CannotStream(f"the adapter targets {untouched[0]} but holds nothing for it")
@@ -143,8 +143,8 @@ def _factors(
     if a.ndim != 2 or len(shape) not in (2, 3):
         raise CannotStream(f"the adapter adapts {name}, which is not a matrix")
     pattern_key = name.removesuffix(".weight")
-    rank = _for_layer(config.get("rank_pattern"), pattern_key, config.get("r", 8))
-    alpha = _for_layer(config.get("alpha_pattern"), pattern_key, config.get("lora_alpha", 8))
+    rank = for_layer(config.get("rank_pattern"), pattern_key, config.get("r", 8))
+    alpha = for_layer(config.get("alpha_pattern"), pattern_key, config.get("lora_alpha", 8))
     experts = shape[0] if len(shape) == 3 else 1
     if not a.shape[0] == b.shape[1] == rank * experts:
         raise UserError(f"the adapter's config gives {pattern_key} rank {rank}, which its weights do not have.")
@@ -158,7 +158,3 @@ def _factors(
             f"not {shape[-2]} x {shape[-1]}.\nGive the model that it was trained on."
         )
     return left, right, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-
-
-def _for_layer(patterns: Mapping[str, Number] | None, layer: str, default: Number) -> Number:
-    return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)

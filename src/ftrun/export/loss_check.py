@@ -6,6 +6,7 @@ Where training saw the base quantised, the export is quantised alike for the com
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ftrun.export.merge import edited, merged
 from ftrun.export.shards import Changes
 from ftrun.export.stored import StoredModel
 from ftrun.export.trained import ReferenceLosses, TrainedModel
+from ftrun.model.layers import is_fused_experts, stacks_of
 from ftrun.model.rounding import HALF, NOISE_MARGIN, distance, fp32_arithmetic, stock_losses
 
 # What fp32's own rounding explains: this share of the loss, or of 1 if the loss is smaller.
@@ -44,10 +46,16 @@ def check_loss(
     def load(weights: Path, on_top: Path | None, dtype: torch.dtype) -> Any:
         device = "auto" if torch.cuda.is_available() else "cpu"
         model = load_base(weights, settings, served=True, device_map=device, dtype=dtype)
-        if quantized and is_offloaded(model):
+        on_experts = on_top and (trained.adapter_config or {}).get("target_parameters")
+        if (quantized or on_experts) and is_offloaded(model):
             del model
             model = load_base(weights, settings, served=True, device_map="cpu", dtype=dtype)
-        return with_adapter(model, on_top, trained.vocab_rows or base.vocab_rows) if on_top else model
+        if on_top:
+            model = with_adapter(model, on_top, trained.vocab_rows or base.vocab_rows)
+        if on_experts:  # PEFT adds the update to the stack in the stack's type, which would round it away
+            for stack, caller in stacks_and_callers(model).items():
+                replace_during_calls(caller, stack, torch.Tensor.float)
+        return model
 
     def apart_on_the_base(model: Any) -> float:
         """For a model with its adapter unmerged."""
@@ -127,11 +135,33 @@ def can_undo_rounding(model: Any, changes: Changes, reference: ReferenceLosses) 
 def undo_rounding(model: Any, written: Changes, as_trained: Changes) -> None:
     """Each weight that training saw otherwise is made in fp32 while it is in use, which takes no more memory."""
     names = {p: re.sub(r"\.(base_layer|original_module)\b", "", name) for name, p in model.named_parameters()}
+    callers = stacks_and_callers(model)
     for module in list(model.modules()):
         for own_name, parameter in list(module.named_parameters(recurse=False)):
             if names[parameter] in as_trained.names:
                 unrounded = Unrounded(written, as_trained, names[parameter])
-                parametrize.register_parametrization(module, own_name, unrounded, unsafe=True)
+                if parameter in callers:  # a parametrization would run for each expert, and PEFT has its own
+                    replace_during_calls(callers[parameter], parameter, unrounded)
+                else:
+                    parametrize.register_parametrization(module, own_name, unrounded, unsafe=True)
+
+
+def stacks_and_callers(model: Any) -> dict[torch.Tensor, torch.nn.Module]:
+    """Each stack of experts, and the module that a layer calls for it: the experts, or their outermost adapter."""
+    callers: dict[torch.Tensor, torch.nn.Module] = {}
+    for module in model.modules():
+        experts = module.get_base_layer() if hasattr(module, "base_layer") else module
+        for stack in stacks_of(experts).values() if is_fused_experts(experts) else ():
+            callers.setdefault(stack, module)
+    return callers
+
+
+def replace_during_calls(
+    module: torch.nn.Module, weight: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    stored = weight.data
+    module.register_forward_pre_hook(lambda *_: setattr(weight, "data", make(stored)))
+    module.register_forward_hook(lambda *_: setattr(weight, "data", stored))
 
 
 class Unrounded(torch.nn.Module):
@@ -141,9 +171,9 @@ class Unrounded(torch.nn.Module):
 
     def forward(self, stored: torch.Tensor) -> torch.Tensor:
         """NaN if the stored weight differs by more than rounding from the one that was to be written."""
-        exact = self.written.value(self.name, torch.float32).to(stored.device)
-        if not torch.allclose(stored.float(), exact, rtol=2**-7, atol=1e-7):
-            return exact * math.nan
+        exact = self.written.value(self.name, torch.float32)
+        if not torch.allclose(stored.cpu().float(), exact, rtol=2**-7, atol=1e-7):
+            return stored.float() * math.nan
         if self.as_trained is self.written:
-            return exact
+            return exact.to(stored.device)
         return self.as_trained.value(self.name, torch.float32).to(stored.device)

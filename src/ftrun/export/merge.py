@@ -13,7 +13,7 @@ from ftrun.export.shards import Changes, given_weights
 from ftrun.export.stored import StoredModel, TensorFiles
 from ftrun.model import fp8
 from ftrun.model.files import model_folder
-from ftrun.model.layers import linear_layers
+from ftrun.model.layers import expert_stacks, linear_layers
 from ftrun.model.opening import DTYPES
 from ftrun.model.renaming import Renaming
 from ftrun.settings import Settings
@@ -63,16 +63,15 @@ def rows_needed(base: StoredModel, config: AdapterConfig, weights: dict[str, tor
 
 
 def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: Settings | None = None) -> Changes:
-    """The base with `rows` tokens and the edits; with `quantized_as`, linear weights are quantised first."""
+    """The base with `rows` tokens and the edits; with `quantized_as`, quantised first as training did."""
     resized = base.vocabulary if rows != base.vocab_rows else []
-    linears = linear_layers(skeleton_of(base.folder, quantized_as, served=base.served)) if quantized_as else ()
-    quantized = {f"{name}.weight" for name in linears}
+    quantized = _quantized_names(base, quantized_as) if quantized_as else set()
 
     def value(name: str, dtype: torch.dtype) -> torch.Tensor:
         edit = edits.get(name, Edit())
         weight = base.read(name) if edit.replacement is None else edit.replacement.clone()
         if quantized_as and name in quantized and edit.replacement is None:
-            transposed = name in base.architecture.transposed
+            transposed = name in base.architecture.transposed and weight.ndim == 2
             weight = _as_trained(weight.T, quantized_as).T if transposed else _as_trained(weight, quantized_as)
         if name in resized:
             weight = _with_rows(weight, rows)
@@ -90,6 +89,12 @@ def edited(base: StoredModel, edits: dict[str, Edit], rows: int, quantized_as: S
     return Changes({*edits, *resized, *quantized}, value, rows, untied, "streamed")
 
 
+def _quantized_names(base: StoredModel, settings: Settings) -> set[str]:
+    skeleton = skeleton_of(base.folder, settings, served=base.served)
+    stacks = expert_stacks(skeleton) if settings.quantized_experts else ()
+    return {*(f"{name}.weight" for name in linear_layers(skeleton)), *stacks}
+
+
 def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
     if rows <= len(weight):
         return weight[:rows]
@@ -99,13 +104,17 @@ def _with_rows(weight: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def _as_trained(weight: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """A linear layer's weight, quantised and restored. Near a level's edge, the type and the kernel decide."""
+    """A matrix or a stack, quantised and restored. Near a level's edge, the type and the kernel decide."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    from ftrun.model import experts
 
     if settings.fp8:
         return fp8.rounded(weight) if fp8.suits(weight) else weight.to(DTYPES[settings.precision]).float()
     dtype = DTYPES.get(settings.quant_compute_type) or DTYPES.get(settings.precision, torch.float32)
     matrix = weight.to("cuda" if torch.cuda.is_available() else "cpu", dtype).contiguous()
+    if weight.ndim == 3:
+        return experts.unpacked(*experts.packed(matrix, settings), matrix.shape).cpu().float()
     packed = quantize_4bit(matrix, quant_type=settings.quant_type, compress_statistics=settings.double_quant)
     return dequantize_4bit(*packed).view_as(matrix).to("cpu", torch.float32)
 

@@ -45,6 +45,9 @@ def merge_alone(adapter: Path, settings: Settings) -> None:
     identity = " ".join([settings.model_dir, settings.merge_base, *map(sha256_of, files)])
     run_id = "merge-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
     check_destination(settings, ours=run_id in written_by_ftrun(store_at(settings.output_dir)).values())
+    if settings.quant_experts is None:  # an adapter that leaves the experts out was most likely trained on 16-bit ones
+        on_experts = bool(read_object(adapter / "adapter_config.json").get("target_parameters"))
+        settings = settings.model_copy(update={"quant_experts": on_experts})
     base = base_for(adapter, settings)
     require_plain_weights(base, settings)
 

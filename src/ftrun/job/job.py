@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ftrun.checkpoints import resume
-from ftrun.checkpoints.identity import ADDED_KEYS, identify
+from ftrun.checkpoints.identity import ADDED_KEYS, as_it_began, identify
 from ftrun.checkpoints.resume import Start
 from ftrun.errors import UserError
 from ftrun.planning import Hardware, Plan, cheaper, make_plan, plan_as_dict
@@ -81,7 +81,7 @@ def assemble(settings: Settings, planner: Planner, start: Start) -> Job:
     from ftrun.data import prepare
 
     stored = start.checkpoints[0].record if start.checkpoints else None
-    fixed = settings
+    fixed = settings = as_it_began(settings, stored) if stored else settings
     if stored and not settings.global_batch_size:
         fixed = settings.model_copy(update={"global_batch_size": stored.identity["global_batch_size"]})
     needed = None

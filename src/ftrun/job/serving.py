@@ -10,6 +10,7 @@ from ftrun.model.files import model_folder
 from ftrun.publishing.manifest import MANIFEST
 from ftrun.settings import Settings, is_s3
 from ftrun.storage import locations
+from ftrun.storage.files import read_json
 
 MAX_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # from its default up, all that the flag takes
 MORE_TEMPLATES = "additional_chat_templates"
@@ -29,17 +30,22 @@ def largest_rank(config: dict[str, Any]) -> int:
     return max([config["r"], *(config.get("rank_pattern") or {}).values()])
 
 
-def refusal(config: dict[str, Any]) -> str | None:
+def refusal(config: dict[str, Any], settings: Settings) -> str | None:
     found = [what for option, what in REFUSED.items() if config.get(option)]
     if config.get("bias", "none") != "none":
         found.append("trained biases")
+    if parameters := config.get("target_parameters"):
+        if {name.rpartition(".")[2] for name in parameters} != {"gate_up_proj", "down_proj"}:
+            found.append("other parameters than the two stacks of gated experts")
+        elif "llama4" in read_json(model_folder(settings, weights=False) / "config.json")["model_type"]:
+            found.append("Llama 4's experts, whose factors PEFT stores transposed")
     if largest_rank(config) > MAX_LORA_RANKS[-1]:
         found.append(f"a rank above {MAX_LORA_RANKS[-1]}")
     return f"vLLM cannot load an adapter with {found[0]}" if found else None
 
 
 def warn_if_refused(settings: Settings, config: dict[str, Any]) -> None:
-    if settings.save_mode != "merged" and (reason := refusal(config)):
+    if settings.save_mode != "merged" and (reason := refusal(config, settings)):
         console.warn(f"{reason}. Serve the merged model: use --save-mode merged, or `ftrun merge` afterwards.")
 
 
@@ -56,14 +62,18 @@ def serve_command(settings: Settings) -> str:
         base = str(model_folder(settings)) if is_s3(settings.model_dir) else settings.model_dir
     stored = output if settings.local_output.joinpath(MANIFEST).is_file() else settings.output_dir
     config = json.loads(locations.read(f"{stored}{inside}/adapter_config.json") or b"{}")
-    if reason := refusal(config):
+    if reason := refusal(config, settings):
         merged = f"{settings.local_output.resolve()}-merged"
         merge = ["ftrun", "merge", "--model-dir", base, "--adapter-dir", output + inside, "--output-dir", merged]
         serve = ["vllm", "serve", merged]
         return f"{shlex.join(merge + trust)} && {shlex.join(serve + trust)}\n{reason}, so that merges it first."
 
     words = ["vllm", "serve", (alone and settings.base_model_id) or base, *trust]
-    words += ["--enable-lora", "--lora-modules", f"tuned={output}{inside}"]
+    if config.get("target_parameters"):  # unless told, it expects one tensor for each expert of most models
+        module = json.dumps({"name": "tuned", "path": output + inside, "is_3d_lora_weight": True})
+        words += ["--enable-lora", "--lora-modules", module, "--enable-mixed-moe-lora-format"]
+    else:
+        words += ["--enable-lora", "--lora-modules", f"tuned={output}{inside}"]
     if (rank := largest_rank(config)) > MAX_LORA_RANKS[0]:
         words += ["--max-lora-rank", str(min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank))]
     if re.search("embed|wte", str(config["target_modules"])):  # else it skips them

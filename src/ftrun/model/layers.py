@@ -1,13 +1,19 @@
 """Which of a model's layers are adapted and quantised. The plan, training and the merge must all agree on that."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from ftrun.errors import UserError
 from ftrun.settings import Settings
 
 EXPERTS_AND_ROUTERS = re.compile(r"(^|\.)(experts|router)(\.|$)|\.(gate|shared_expert_gate)$")
 # State-space mixers read these weights directly, so an adapter or a 4-bit layer there would be bypassed.
 READ_DIRECTLY = re.compile(r"(mixer|mamba)\.(out_proj|dt_proj|x_proj)$")
+# As LoRA targets, these reach fused experts too.
+MLP_TARGETS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+
+Number = TypeVar("Number", int, float)
 
 
 def language_model(model: Any) -> Any:
@@ -23,12 +29,63 @@ def linear_layers(model: Any) -> dict[str, Any]:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
-    inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
+    # Some routers subclass Linear, with a forward of their own that a 4-bit layer would lose.
+    inside = {module for module in language_model(model).modules() if not type(module).__name__.endswith("Router")}
+    inside.discard(model.get_output_embeddings())
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module in inside and not READ_DIRECTLY.search(name)
     }
+
+
+def is_fused_experts(module: Any) -> bool:
+    """A layer's experts, with each projection's matrices in one stack, behind transformers' common interface."""
+    return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
+
+
+def stacks_of(experts: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in experts.named_parameters(recurse=False) if name in MLP_TARGETS}
+
+
+def fused_experts(model: Any) -> dict[str, Any]:
+    inside = set(language_model(model).modules())
+    return {name: module for name, module in model.named_modules() if module in inside and is_fused_experts(module)}
+
+
+def expert_stacks(model: Any) -> dict[str, Any]:
+    modules = fused_experts(model).items()
+    return {f"{name}.{own}": stack for name, experts in modules for own, stack in stacks_of(experts).items()}
+
+
+def within_layer(name: str) -> str:
+    return re.split(r"\.\d+\.", name)[-1]
+
+
+def expert_options(model: Any, settings: Settings) -> dict[str, Any]:
+    """The part of a new LoRA config that adapts the experts. They keep the other layers' alpha / rank."""
+    stacks, rank = expert_stacks(model), settings.expert_rank
+    if rank and not stacks and settings.uses_adapter:
+        raise UserError(
+            f"--expert-rank is for fused experts, and ftrun finds none in {type(model).__name__}.\n"
+            "Drop it. Experts that are linear layers of their own go in --lora-targets."
+        )
+    targets = targets_for(type(model).__name__, settings)
+    if rank is None and stacks and (not targets or MLP_TARGETS.intersection(targets)):
+        rank = max(1, settings.lora_rank // max(map(len, stacks.values())))
+    if not (rank and stacks):
+        return {}
+    names, alpha = sorted(set(map(within_layer, stacks))), settings.lora_alpha * rank / settings.lora_rank
+    return {
+        "target_parameters": names,
+        "rank_pattern": dict.fromkeys(names, rank),
+        "alpha_pattern": dict.fromkeys(names, int(alpha) if alpha.is_integer() else alpha),
+    }
+
+
+def for_layer(patterns: Mapping[str, Number] | None, layer: str, default: Number) -> Number:
+    """By PEFT's `rank_pattern` or `alpha_pattern`."""
+    return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)
 
 
 def targets_for(class_name: str, settings: Settings) -> tuple[str, ...] | None:

@@ -19,7 +19,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ftrun import console
 from ftrun.model import fp8
-from ftrun.model.layers import linear_layers
+from ftrun.model.experts import quantize_experts
+from ftrun.model.layers import fused_experts, is_fused_experts, linear_layers
 from ftrun.model.opening import DTYPES
 from ftrun.settings import Settings
 
@@ -29,7 +30,8 @@ def layers_to_quantize(model: nn.Module, settings: Settings) -> set[nn.Module]:
     if unsuited := [name for name, layer in layers.items() if settings.fp8 and not fp8.suits(layer.weight)]:
         such = f"{console.counted(len(unsuited), 'layer')}, such as {unsuited[0]}"
         console.say(f"--fp8 leaves out {such}: it needs sides that are multiples of {fp8.SIDE_MULTIPLE}.")
-    return {layer for name, layer in layers.items() if name not in unsuited}
+    experts = fused_experts(model) if settings.quantized_experts else {}
+    return {layer for name, layer in (layers | experts).items() if name not in unsuited}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,14 @@ class WeightLoader:
                     setattr(parent, name, self.quantized(child))
                     self.to_quantize.remove(child)
 
+    @property
+    def quant_dtype(self) -> torch.dtype:
+        return DTYPES.get(self.settings.quant_compute_type, self.dtype)
+
     def quantized(self, layer: Any) -> nn.Module:
+        if is_fused_experts(layer):
+            quantize_experts(layer, self.settings, self.device, self.quant_dtype, keep=self.keep_dequantized)
+            return layer
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
         if self.settings.fp8:
             return fp8.Fp8Linear(weight.to(self.device), layer.bias)
@@ -85,8 +94,7 @@ class WeightLoader:
         return unpacked
 
     def in_4_bits(self, weight: torch.Tensor, bias: nn.Parameter | None) -> Linear4bit:
-        settings = self.settings
-        dtype = DTYPES.get(settings.quant_compute_type, self.dtype)
+        settings, dtype = self.settings, self.quant_dtype
         options = {"compress_statistics": settings.double_quant, "quant_type": settings.quant_type}
         quantized = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, device="meta", **options)
         # Stored as uint8, which no engine's mixed precision will cast.

@@ -102,6 +102,9 @@ def fp32_arithmetic(model: Any) -> Iterator[None]:
     """The model computes in fp32, sharded or not, with no second copy of its weights. Autocast must be off."""
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     torch.backends.cuda.matmul.allow_tf32 = False
+    # transformers' grouped experts round their inputs to the weights' type.
+    config = model.config.get_text_config()
+    experts, config._experts_implementation = config._experts_implementation, "eager"
     try:
         with ExitStack() as hooks, Widening():
             hooks.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.float()))
@@ -111,6 +114,7 @@ def fp32_arithmetic(model: Any) -> Iterator[None]:
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = tf32
+        config._experts_implementation = experts
 
 
 @torch.no_grad()

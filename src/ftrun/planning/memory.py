@@ -65,10 +65,12 @@ class Estimate:
     def trained_in(self, block: BlockShape) -> int:
         if self.full:
             return block.params
-        return self.shape.lora_rank * sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
+        widths = sum(linear.inputs + linear.outputs for linear in block.linears if linear.adapted)
+        return self.shape.lora_rank * widths + block.expert_adapter_params
 
     def packed_in(self, block: BlockShape) -> int:
-        return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) if self.packed else 0
+        experts = block.quantizable_expert_params * self.settings.quantized_experts
+        return sum(x.inputs * x.outputs for x in block.linears if x.quantizable) + experts if self.packed else 0
 
     def frozen_bytes(self, block: BlockShape) -> float:
         return 0 if self.full else (block.params - self.packed_in(block)) * self.compute + self.packed_in(block) / 2
@@ -92,6 +94,8 @@ class Estimate:
         size, dropout = self.compute, self.settings.lora_dropout
         each = 4 * block.fp32_width + size * block.inner_width
         each += self.stream * block.trained_width * self.full + self.scores(block)
+        if self.full or block.expert_adapter_params or (self.packed and self.settings.quantized_experts):
+            each += self.stream * block.expert_input_width
         input_kept = False
         for linear in block.linears:
             input_kept = input_kept and linear.shares_input

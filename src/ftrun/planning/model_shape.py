@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 from ftrun.errors import UserError
 from ftrun.model.classes import build_skeleton
 from ftrun.model.files import init_adapter_folder, load_config
-from ftrun.model.layers import EXPERTS_AND_ROUTERS, READ_DIRECTLY, input_of, language_model, targets_for
+from ftrun.model.layers import (
+    EXPERTS_AND_ROUTERS,
+    READ_DIRECTLY,
+    expert_options,
+    expert_stacks,
+    for_layer,
+    input_of,
+    language_model,
+    targets_for,
+)
 from ftrun.settings import Settings
 from ftrun.storage.files import read_json
 
@@ -40,9 +49,12 @@ class BlockShape:
 
     params: int
     linears: tuple[LinearShape, ...]
-    expert_params: int = 0  # in fused tensors, which are neither adapted nor quantised
+    expert_params: int = 0  # in fused tensors
+    quantizable_expert_params: int = 0
+    expert_adapter_params: int = 0
     inner_width: float = 0  # what attention and the MLP keep for the backward pass, whatever is trained
-    trained_width: float = 0  # what norms and fused experts keep besides, when their weights are trained
+    trained_width: float = 0  # what norms keep besides, when their weights are trained
+    expert_input_width: float = 0  # what fused experts keep besides, when trained, adapted or in 4 bits
     fp32_width: int = 0  # norms' inputs and a recurrence's states
     compiled_width: float = 0  # all that a compiled layer keeps but its residual stream; 0 where that is not known
     attention_width: int = 0
@@ -86,7 +98,7 @@ def read_shape(settings: Settings) -> ModelShape:
         model = build_skeleton(config, settings)
     except (ValueError, TypeError, KeyError, AttributeError, AssertionError, ImportError) as problem:
         raise UserError(f"MODEL_DIR: cannot build {settings.model_dir} from its config: {problem!r}") from None
-    text, (rank, targets) = config.get_text_config(), adapter_of(settings, type(model).__name__)
+    text, (rank, targets, stacks) = config.get_text_config(), adapter_of(settings, model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is None:
         raise UserError(f"MODEL_DIR: {type(model).__name__} does not say which layer is its output head.")
@@ -97,7 +109,7 @@ def read_shape(settings: Settings) -> ModelShape:
     vocabulary, hidden = head.weight.shape
     configs = text.per_layer_config if text.is_heterogeneous else [text] * max(1, len(layers))
     blocks = tuple(
-        read_layer(list(layer.named_modules(prefix=f"{prefix}.{index}")), configs[index], hidden, targets)
+        read_layer(list(layer.named_modules(prefix=f"{prefix}.{index}")), configs[index], hidden, targets, stacks)
         for index, layer in enumerate(layers)
     )
     outside = [(name, part) for name, part in parts if not name.startswith(f"{prefix}.")]
@@ -119,18 +131,24 @@ def read_shape(settings: Settings) -> ModelShape:
     )
 
 
-def adapter_of(settings: Settings, model_class: str) -> tuple[int, str]:
-    """The adapter's rank, and a pattern for the modules that it adapts; empty for the default ones."""
-    rank, targets = settings.lora_rank, targets_for(model_class, settings) or ()
+def adapter_of(settings: Settings, model: Any) -> tuple[int, str, dict[Any, int]]:
+    """The adapter's rank, a pattern for its modules (empty for the default ones), and each stack of experts' rank."""
     if folder := init_adapter_folder(settings, weights=False):
         config = read_json(folder / "adapter_config.json")
-        rank, targets = config.get("r", rank), config.get("target_modules") or ()
-        if isinstance(targets, str):
-            return rank, "" if targets == "all-linear" else targets
-    return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets)
+    else:
+        config = {"target_modules": targets_for(type(model).__name__, settings)} | expert_options(model, settings)
+    rank, targets = config.get("r", settings.lora_rank), config.get("target_modules") or ()
+    endings = tuple(f".{name}" for name in config.get("target_parameters") or ())
+    stacks = {
+        stack: for_layer(config.get("rank_pattern"), name, rank) if f".{name}".endswith(endings) else 0
+        for name, stack in expert_stacks(model).items()
+    }
+    if isinstance(targets, str):
+        return rank, "" if targets == "all-linear" else targets, stacks
+    return rank, "|".join(rf"(.*\.)?{re.escape(name)}" for name in targets), stacks
 
 
-def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> BlockShape:
+def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str, stacks: dict[Any, int]) -> BlockShape:
     """Goes by the layer's structure and not by the model's name, so that a new architecture needs no entry."""
     chosen = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
     expert_share = chosen / (first_of(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
@@ -155,6 +173,7 @@ def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> B
 
     fused = [w for name, w in parts[0][1].named_parameters() if w.dim() == 3 and "expert" in name]
     fused_width = chosen * sum(weight[0].numel() // hidden for weight in fused)
+    ranks = {weight: stacks[weight] for weight in parts[0][1].parameters() if weight in stacks}
     norms = {"q_norm": queries, "k_norm": keys}
     normed = [
         (norms.get(name.rpartition(".")[2]) or largest_param(part) or hidden, type(part).__name__)
@@ -167,9 +186,11 @@ def read_layer(parts: NamedModules, config: Any, hidden: int, targets: str) -> B
         params=count_params(parts[0][1]),
         linears=linears,
         expert_params=sum(weight.numel() for weight in fused),
+        quantizable_expert_params=sum(stack.numel() for stack in ranks),
+        expert_adapter_params=sum(rank * len(stack) * sum(stack.shape[1:]) for stack, rank in ranks.items()),
         inner_width=inner + fused_width + 2 * chosen * hidden * bool(fused),
-        trained_width=sum(width for width, kind in normed if kind != "LayerNorm")
-        + (fused_width / 3 + chosen * hidden) * bool(fused),
+        trained_width=sum(width for width, kind in normed if kind != "LayerNorm"),
+        expert_input_width=(fused_width / 3 + chosen * hidden) * bool(fused),
         fp32_width=sum(width for width, _ in normed) + KEPT_BY_A_SCAN * states,
         compiled_width=0 if fused or states or not heads else compiled,
         attention_width=queries,

@@ -11,8 +11,9 @@ from ftrun.settings import PROFILES, Settings, is_s3
 from ftrun.settings.sources import flag_of, nearest
 
 FILE_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".ndjson"}
-ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_token_rows")
-QUANT_SETTINGS = ("quant_type", "quant_compute_type", "double_quant", "keep_dequantized")
+NEW_ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "expert_rank")
+ADAPTER_SETTINGS = (*NEW_ADAPTER_SETTINGS, "lora_dropout", "train_token_rows")
+QUANT_SETTINGS = ("quant_type", "quant_compute_type", "double_quant", "quant_experts", "keep_dequantized")
 
 
 def could_be_hub_id(location: str) -> bool:
@@ -65,7 +66,7 @@ def warn_of_ignored(settings: Settings) -> None:
     changed = settings.model_dump(exclude_defaults=True)
     reasons = (
         (not settings.uses_adapter, ADAPTER_SETTINGS, "METHOD=full has no adapter"),
-        (settings.init_adapter, ("lora_rank", "lora_alpha", "lora_targets"), "--init-adapter brings its own"),
+        (settings.init_adapter, NEW_ADAPTER_SETTINGS, "--init-adapter brings its own"),
         (not settings.quantized, QUANT_SETTINGS, "the base is not quantised"),
         (settings.max_steps, ("epochs",), "--max-steps sets the length"),
         (settings.global_batch_size, ("batch_size", "grad_accum"), "--global-batch-size is given"),

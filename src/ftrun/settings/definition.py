@@ -45,6 +45,8 @@ class ModelSettings(SettingsSection):
     quant_type: Annotated[Literal["nf4", "fp4"], t.Word] = setting("nf4", "The 4-bit type.")
     quant_compute_type: Dtype = setting("auto", "Compute type of the 4-bit layers. auto follows precision.")
     double_quant: t.Switch = setting(True, "Quantise the quantisation constants too.")
+    quant_experts: t.Switch | None = setting(
+        None, "Quantise a mixture's fused experts too.", shown="true, or as a resumed run began")
     fp8: t.Switch = setting(False, "With lora, do the frozen base's products in 8-bit floats. It changes the maths.")
     lora_rank: t.Count = setting(16, "Rank of the adapter.", bare=True)
     lora_alpha: t.Positive = setting(32.0, "The adapter's output is scaled by alpha / rank.", bare=True)
@@ -52,6 +54,8 @@ class ModelSettings(SettingsSection):
     lora_targets: t.Targets = setting(
         (), "Modules to adapt: a list, or a map from a case-insensitive pattern on the model's class to a list.",
         shown="all linear layers")
+    expert_rank: t.Whole | None = setting(
+        None, "LoRA rank of each expert of a mixture; 0 leaves them out.", shown="lora_rank / experts, at least 1")
     init_adapter: t.Location | None = setting(
         None, "An adapter to start from (folder, Hub id or s3://). It brings its own rank, alpha and targets.")
     train_token_rows: t.Switch | None = setting(
@@ -234,6 +238,10 @@ class Settings(
     @property
     def quantized(self) -> bool:
         return self.method == "qlora" if self.quant_4bit is None else self.quant_4bit
+
+    @property
+    def quantized_experts(self) -> bool:
+        return self.quantized and self.quant_experts is not False
 
     @property
     def effective_method(self) -> str:

@@ -4,8 +4,8 @@ From a checkout of 453c654, with its environment:
 
     PYTHONPATH=tests python PATH/TO/make.py [RUN...]
 
-Runs use the rows of checkpoint-1 and, qlora aside, its model, by relative paths. Logs, which name the host, go. The
-job script's two absolute paths become @FOLDER@ and @PYTHON@.
+Runs use the rows of checkpoint-1 and, unless in 4 bits, its model, by relative paths. Logs, which name the host,
+go. The job script's two absolute paths become @FOLDER@ and @PYTHON@.
 """
 
 import argparse
@@ -40,6 +40,7 @@ FINISHED = ADAPTER | {"base_model_id": "example/tiny", "eval_fraction": 0.2, "ev
 # name: profile, ranks, settings
 RUNS = {
     "qlora": ("single", 1, ADAPTER | {"method": "qlora", "model_dir": "model-for-qlora"}),
+    "experts": ("single", 1, ADAPTER | {"method": "qlora", "model_dir": "model-for-experts"}),
     "lora": ("ddp", 2, ADAPTER | {"lora_dropout": 0.3}),
     "full": ("fsdp", 2, FULL),
     "lora-zero3": ("zero3", 2, ADAPTER),
@@ -51,7 +52,7 @@ RUNS = {
     "neftune_noise_alpha": ("single", 1, FULL | {"trainer": '{"neftune_noise_alpha": 5}'}),
     "sgd": ("single", 1, FULL | {"optimizer": "sgd", "learning_rate": 0.3}),
 }
-STOPPED = ("qlora", "lora", "full", "lora-zero3")
+STOPPED = ("qlora", "experts", "lora", "full", "lora-zero3")
 STOP_STEP = 2
 # What some settings need beside them.
 COMPANIONS = {"streaming": {"max_steps": 1}, "input_key": {"output_key": "b"}, "node_rank": {"nodes": 3}}
@@ -92,10 +93,10 @@ def loss_of(model):
     return sum(summed_loss(loaded, example).item() for example in examples) / target_count(examples)
 
 
-def make_qlora_model():
+def make_qlora_model(name, *architecture, **more):
     """With AVX-512, bitsandbytes takes the wrong scales for a layer with 16 inputs, which checkpoint-1's model has."""
     sizes = {"hidden_size": 8, "intermediate_size": 64, "num_hidden_layers": 1, "initializer_range": 0.3}
-    keep(tiny.make_model("model-for-qlora", **sizes, num_attention_heads=2, num_key_value_heads=1))
+    keep(tiny.make_model(name, *architecture, **sizes | more, num_attention_heads=2, num_key_value_heads=1))
 
 
 def queue_a_job():
@@ -175,7 +176,9 @@ def main(names):
             write("interface.json", interface())
             queue_a_job()
         if not names or "qlora" in names:
-            make_qlora_model()
+            make_qlora_model("model-for-qlora")
+        if not names or "experts" in names:
+            make_qlora_model("model-for-experts", "mixtral", intermediate_size=16)
         kept = json.loads((HERE / "runs.json").read_text()) if names else {}
         write("runs.json", kept | {name: train(name) for name in names or RUNS})
     for path in HERE.rglob("*"):

@@ -9,6 +9,7 @@ from yaml import YAMLError
 
 from ftrun.export.converters.results import Figure, results_of
 from ftrun.export.trained import StagedExport, TrainedModel
+from ftrun.model.layers import for_layer
 from ftrun.settings import Settings
 from ftrun.settings.checks import could_be_hub_id
 from ftrun.storage.files import write_atomically
@@ -96,12 +97,14 @@ def write_card(export: StagedExport) -> None:
 
 def _shown_settings(trained: TrainedModel) -> dict[str, Figure]:
     settings, adapter = trained.settings, trained.adapter_config or {}
+    stacks = [name for name in adapter.get("target_parameters") or () if name.endswith("_proj")]
     return {
         **{name: getattr(settings, name) for name in SHOWN_SETTINGS},
         "learning_rate": settings.peak_learning_rate,
         "lora_rank": adapter.get("r"),
         "lora_alpha": adapter.get("lora_alpha"),
-        "lora_dropout": adapter.get("lora_dropout"),
+        "lora_dropout": settings.lora_dropout if adapter else None,
+        "expert_rank": for_layer(adapter.get("rank_pattern"), stacks[0], adapter["r"]) if stacks else None,
         "merge_base": settings.merge_base if settings.quantized else None,
         "global_batch_size": trained.run.identity["global_batch_size"],
         "precision": trained.run.precision,
