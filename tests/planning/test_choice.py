@@ -29,7 +29,7 @@ ONE_4090, ONE_NODE, CPU = "1xRTX4090-24GB", "8xA100-80GB", "cpu-16GB"
         ("70b", "qlora", "4xRTX4090-24GB", "fsdp", 4, True),
         ("70b", "full", "4x8xH100-80GB", "fsdp", 32, True),
         ("70b", "full", ONE_NODE, "zero3_offload", 8, True),
-        ("8x7b", "qlora", "1xA100-80GB", "single", 1, False),
+        ("8x7b", "qlora", "1xA100-80GB", "single", 1, True),
         ("8b", "full", CPU, "single", 1, False),
         ("tiny", "lora", CPU, "single", 1, True),
     ],
