@@ -1,7 +1,7 @@
 """Attention over a flat micro-batch, each example alone, so that no mask over the whole row is built."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -85,6 +85,12 @@ def varlen(
     return output
 
 
+def split_by_example(boundaries: torch.Tensor, *parts: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Each example's piece of every part. The empty examples that fill a bucket are left out."""
+    lengths = [length for length in boundaries.diff().tolist() if length]
+    return zip(*(part.split(lengths) for part in parts), strict=True)
+
+
 def by_example(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -95,8 +101,7 @@ def by_example(
     softcap: float | None,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    lengths = [length for length in boundaries.diff().tolist() if length]
-    pieces = zip(*(part.split(lengths) for part in (query, key, value)), strict=True)
+    pieces = split_by_example(boundaries, query, key, value)
     outputs = [one_example(q, k, v, scale, dropout, window, softcap) for q, k, v in pieces]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
@@ -112,9 +117,8 @@ def by_example_backward(
     softcap: float | None,
 ) -> list[torch.Tensor]:
     """Runs the forward pass again, an example at a time."""
-    lengths = [length for length in boundaries.diff().tolist() if length]
     attend = partial(one_example, scale=scale, window=window, softcap=softcap)
-    pieces = zip(*(part.split(lengths) for part in (grad, query, key, value)), strict=True)
+    pieces = split_by_example(boundaries, grad, query, key, value)
     gradients = [torch.func.vjp(attend, *inputs)[1](own_grad) for own_grad, *inputs in pieces]
     return [torch.cat(parts).contiguous() for parts in zip(*gradients, strict=True)]
 

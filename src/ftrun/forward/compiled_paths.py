@@ -19,6 +19,7 @@ from ftrun.model.layers import language_model
 from ftrun.model.opening import decoder_layers
 from ftrun.model.rounding import Agreement, last_place
 from ftrun.planning.plan import Plan
+from ftrun.planning.speed import NOT_UNDER_ZERO
 from ftrun.settings import Settings
 from ftrun.settings.trainer_block import trainer_options
 
@@ -66,7 +67,7 @@ class CompiledLayers(CompiledPath):
 
     def why_not(self, scorer: Scorer) -> str | None:
         if self.workload.plan.engine == "deepspeed":
-            return "ZeRO-3 gathers weights in hooks that torch.compile cannot follow"
+            return NOT_UNDER_ZERO
         if not scorer.flat:
             return "padded micro-batches would each be compiled anew"
         if scorer.router_loss:

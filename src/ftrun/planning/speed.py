@@ -9,6 +9,7 @@ from ftrun.planning.topology import SHARDED
 from ftrun.settings import Settings
 from ftrun.settings.trainer_block import trainer_options
 
+NOT_UNDER_ZERO = "ZeRO-3 gathers weights in hooks that torch.compile cannot follow"
 COMPILING_SECONDS = 45
 # A layer's forward and backward pass. Compiled, it takes this long for each token and parameter, and eager a third
 # longer. However few the tokens, Python takes the other two times to launch its kernels.
@@ -46,7 +47,7 @@ def asked_to_compile(settings: Settings) -> bool | None:
 
 def why_not_compiled(settings: Settings, strategy: Strategy) -> str | None:
     if strategy.profile.startswith("zero3"):
-        return "ZeRO-3 gathers weights in hooks that torch.compile cannot follow"
+        return NOT_UNDER_ZERO
     return None if settings.fast_paths else "the fast paths are off"
 
 
