@@ -55,14 +55,16 @@ def write_tiny(folder: Path, shape: Shape) -> None:
 
 
 def write_large(folder: Path, stub: Path, shape: Shape, threads: int, deadline: Deadline) -> None:
-    """`stub` gets its first layers alone: it compiles to the same code, in a fraction of the memory."""
+    """`stub` gets its first layers alone, of every kind: it compiles to the same code, in a fraction of the memory."""
     if (stub / INDEX).exists():
         return
     for partial in (folder, stub):
         shutil.rmtree(partial, ignore_errors=True)
     write_tokenizer(folder, shape["vocab_size"])
     shutil.copytree(folder, stub)
-    config, stub_config = config_of(shape), config_of(shape, num_hidden_layers=LAYERS_OF_A_STUB)
+    config = config_of(shape)
+    kinds = getattr(config, "layer_types", None) or [None]
+    stub_config = config_of(shape, num_hidden_layers=max(LAYERS_OF_A_STUB, max(map(kinds.index, kinds)) + 1))
     torch.manual_seed(0)
     pool = as_bytes(torch.randn(POOL_LENGTH) * config.initializer_range)
     files = files_of(config)

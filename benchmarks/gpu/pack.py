@@ -17,8 +17,8 @@ LARGEST = 60 * MIB  # so that it travels with the checkout where uploads are lim
 # The image is expected to have the large ones: torch, Triton, NumPy, pandas, pyarrow and pytest.
 COMMON = "annotated-types bitsandbytes dill multiprocess pydantic pydantic-core typing-extensions typing-inspection"
 FOR_FTRUN = (
-    "accelerate anyio click datasets filelock hjson httpcore2 httpx2 huggingface-hub peft shtab tokenizers "
-    "transformers trl truststore"
+    "accelerate anyio click datasets defusedxml filelock hjson httpcore2 httpx2 huggingface-hub nltk peft shtab "
+    "tokenizers transformers trl truststore"
 )
 # Unsloth needs older libraries than ftrun does, so it has a folder of its own, over the image's transformers.
 FOR_UNSLOTH = (
@@ -57,7 +57,8 @@ def gather(stage: Path, python: str, cuda: str, *, unsloth: bool) -> None:
         builds[name].unlink()
 
     fetch(stage / "ftrun", [*pinned(FOR_FTRUN), "liger-kernel"], python)
-    copy_installed("deepspeed", stage / "ftrun")
+    for name in ("deepspeed", "rouge_score"):
+        copy_installed(name, stage / "ftrun")
     if unsloth:
         fetch(stage / "unsloth", FOR_UNSLOTH.split(), python)
         shutil.rmtree(stage / "unsloth/studio", ignore_errors=True)  # its web interface

@@ -1,6 +1,7 @@
 """TRL, TRL with Liger's kernels, or Unsloth, on ftrun's rows and in the fastest settings known for each.
 
-All are padding-free, and recompute nothing. Unsloth has no dropout, which would switch its LoRA kernels off.
+None pads, and none recomputes. Unsloth has no dropout, which would switch its LoRA kernels off. Nor has the expert
+model, as PEFT would then refuse to adapt its experts.
 """
 
 import gc
@@ -21,7 +22,9 @@ from gpu.workloads import (
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # Examples in a micro-batch: the most that are sure to fit in 80 GB. Unsloth keeps less, and takes twice as many.
-BATCH_SIZES = {"8b-chat": 2, "8b-short": 16, "0.6b-chat": 8, "0.6b-short": 16}
+BATCH_SIZES = {"8b-chat": 2, "8b-short": 16, "0.6b-chat": 8, "0.6b-short": 16, "experts-chat": 8}
+BATCH_SIZES["hybrid-chat"] = 1  # without their kernels, transformers refuses delta nets a padding-free row
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 class PaddingFreeAttention:
@@ -52,6 +55,10 @@ class PaddingFreeAttention:
         return attend(query.bfloat16(), key.bfloat16(), value.bfloat16(), self.bounds, self.longest, scaling), None
 
 
+def is_hybrid(model: Any) -> bool:
+    return hasattr(model.config, "linear_num_key_heads")
+
+
 def load_for_trl(job: turns.Job) -> tuple[Any, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
@@ -59,10 +66,15 @@ def load_for_trl(job: turns.Job) -> tuple[Any, Any]:
 
     AttentionInterface.register("torch_varlen", PaddingFreeAttention())
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.bfloat16, device_map={"": job["device"]})
-    model.config._attn_implementation = "torch_varlen"
-    adapter = LoraConfig(
-        r=LORA_RANK, lora_alpha=LORA_ALPHA, lora_dropout=LORA_DROPOUT, target_modules=TARGETS, task_type="CAUSAL_LM"
-    )
+    if not is_hybrid(model):
+        model.config._attn_implementation = "torch_varlen"
+    adapted: dict[str, Any] = {"target_modules": "all-linear", "lora_dropout": LORA_DROPOUT}
+    if experts := getattr(model.config, "num_experts", 0):
+        rank = max(1, LORA_RANK // experts)  # as ftrun's
+        adapted = {"target_modules": TARGETS[:4], "target_parameters": STACKS, "lora_dropout": 0.0}
+        adapted["rank_pattern"] = dict.fromkeys(STACKS, rank)
+        adapted["alpha_pattern"] = dict.fromkeys(STACKS, LORA_ALPHA * rank / LORA_RANK)
+    adapter = LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, task_type="CAUSAL_LM", **adapted)
     # Adapters in bf16 are the faster choice.
     return get_peft_model(model, adapter, autocast_adapter_dtype=False), AutoTokenizer.from_pretrained(job["model"])
 
@@ -98,7 +110,7 @@ def train(job: turns.Job, model: Any, tokenizer: Any, name: str, rows: list[Row]
         learning_rate=LEARNING_RATE,
         bf16=True,
         optim="adamw_torch_fused",
-        padding_free=True,
+        padding_free=not is_hybrid(model),
         max_length=None,
         train_sampling_strategy="sequential",
         logging_steps=1,

@@ -19,7 +19,8 @@ from gpu.workloads import WORKLOADS, Workload, timed_rows, write_rows
 from gpu.workspace import Workspace
 
 # What the reference loop needs of a card, and what a stub needs while it compiles.
-CARD_GIB, STUB_GIB = {"8b": 75, "0.6b": 20}, {"8b": 9, "0.6b": 5}
+CARD_GIB = {"8b": 75, "0.6b": 20, "experts": 75, "hybrid": 75}
+STUB_GIB = {"8b": 9, "0.6b": 5, "experts": 12, "hybrid": 16}
 MOST_IN_USE_BY_OTHERS = 2 * GIB
 FREEING_SECONDS = 10
 CPU_STEPS, CPU_SHRINK = 2, 8
@@ -29,13 +30,15 @@ def checks_of(workload: Workload) -> dict[str, str | None]:
     """Each with the check that it is compared with."""
     name = workload.name
     checks: dict[str, str | None] = {}
-    if workload.variant in ("", "fp8"):
-        checks |= {f"{REFERENCE}/{name}": None, f"speed/{name}": f"{REFERENCE}/{name}"}
     if workload.variant == "qlora":
         checks[f"speed/{name}"] = f"speed/{workload.shape}-{workload.rows}"
+    elif not workload.dense:  # the reference loop has no such layers
+        checks[f"speed/{name}"] = None
+    elif workload.variant != "full":
+        checks |= {f"{REFERENCE}/{name}": None, f"speed/{name}": f"{REFERENCE}/{name}"}
     checks[f"memory/{name}"] = None
     if not workload.variant:
-        checks |= {f"{peer}/{name}": f"speed/{name}" for peer in PEERS}
+        checks |= {f"{peer}/{name}": f"speed/{name}" for peer in (PEERS if workload.dense else ["trl"])}
     return checks
 
 
@@ -166,6 +169,8 @@ class Races:
         if theirs := self.timings.get(CHECKS[name] or ""):
             whose, target = ("its LoRA", targets.QLORA_OF_LORA) if qlora else ("the reference", targets.OF_REFERENCE)
             result = targets.judge_speed(measured.timing, theirs, whose, target, on_gpu=bool(self.machine.cards))
+        elif not CHECKS[name]:
+            result = Result(Status.OK, targets.described(measured.timing))
         else:
             result = Result(Status.UNFINISHED, f"{targets.described(measured.timing)}, with no {CHECKS[name]}")
         run = measured.run

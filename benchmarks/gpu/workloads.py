@@ -20,7 +20,7 @@ TURN_LENGTH, PROMPT_SHARE = 190, 0.4
 
 @dataclass(frozen=True)
 class Workload:
-    shape: Literal["8b", "0.6b"]
+    shape: Literal["8b", "0.6b", "experts", "hybrid"]
     rows: Literal["chat", "short"]
     steps: int  # every trainer takes them twice, and the second time counts
     variant: Literal["", "fp8", "qlora", "full"] = ""
@@ -28,6 +28,10 @@ class Workload:
     @property
     def name(self) -> str:
         return "-".join(filter(None, (self.shape, self.rows, self.variant)))
+
+    @property
+    def dense(self) -> bool:
+        return self.shape in ("8b", "0.6b")
 
 
 # The most telling first. Each has steps for a second or more.
@@ -39,6 +43,9 @@ WORKLOADS = (
     Workload("8b", "chat", 3, "fp8"),
     Workload("8b", "chat", 3, "qlora"),
     Workload("8b", "short", 12, "fp8"),
+    Workload("experts", "chat", 3),
+    Workload("hybrid", "chat", 3),
+    Workload("experts", "chat", 3, "qlora"),
     Workload("0.6b", "chat", 2, "full"),
 )
 

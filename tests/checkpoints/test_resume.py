@@ -90,6 +90,19 @@ def test_on_the_same_layout_dropout_repeats_too(lora, tmp_path, profile, precisi
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken", lora["model_dir"])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("method", "optimizer"), [("qlora", "adamw"), ("full", "adamw"), ("full", "adamw8bit")])
+def test_a_run_moves_from_a_gpu_to_a_cpu_and_back(job, tmp_path, method, optimizer):
+    settings = job | {"method": method, "optimizer": optimizer, "lora_dropout": 0.3, "profile": "single"}
+    workers(**settings, output_dir=tmp_path / "unbroken")
+    moved = settings | {"output_dir": tmp_path / "moved"}
+    for step, cards, device in ((2, {}, "cuda"), (4, {"CUDA_VISIBLE_DEVICES": ""}, "cpu")):
+        workers(expect=75, env=stop_in(step) | cards, **moved)
+        assert record_of(moved["output_dir"])["plan"]["device"] == device
+    workers(**moved)
+    assert_same_run(tmp_path / "moved", tmp_path / "unbroken", job["model_dir"])
+
+
 def test_each_rank_writes_its_share_and_no_frozen_weight(lora, tmp_path):
     workers(2, **lora, profile="ddp", save_steps=1, keep_checkpoints=3, output_dir=tmp_path)
     assert_engine(tmp_path, "ddp", 2)

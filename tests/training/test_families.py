@@ -77,6 +77,21 @@ def test_qlora_in_bf16(settings, tmp_path, family):
     assert record["export"]["probe"]["difference"] < 0.01
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_cuda_in_bf16(settings, tmp_path, family, method):
+    run = settings(family, "bfloat16") | {"method": method, "precision": "bf16", "profile": "single"}
+    said = workers(**run, output_dir=tmp_path).output
+    record = record_of(tmp_path)
+    assert record["plan"]["device"] == "cuda"
+    wanted = ["flat", "chunked_loss", "fast_lora", "shared_prefixes"]
+    wanted += ["varlen_attention"] * (torch.cuda.get_device_capability() >= (8, 0))
+    assert [path for path in wanted if not record["paths"][path]] == [], said
+    assert metrics_of(tmp_path)[0]["loss"] == pytest.approx(first_loss(run), rel=0.02)
+    assert record["export"]["probe"]["difference"] < 0.01
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "profile"), [("qwen4", "ddp"), ("qwen3_5", "zero3"), ("nemotron_h", "fsdp")])
 def test_full_tuning_is_the_same_on_two_ranks(settings, tmp_path, family, profile):
