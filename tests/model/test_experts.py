@@ -14,6 +14,7 @@ from ftrun import Settings, UserError
 from ftrun.forward.noise import HashedDropout
 from ftrun.model import experts, grouped
 from ftrun.model.adapters import add_adapter, config_as_json
+from ftrun.model.layers import is_fused_experts
 from ftrun.model.opening import open_model
 from ftrun.planning import make_plan, parse_hardware
 from support.compiled import compile_paths
@@ -56,6 +57,23 @@ def test_losses_and_gradients_are_pefts_in_fp32(mixture, family):
     wrapper = next(module for module in model.modules() if isinstance(module, experts.GroupedLora))
     wrapper.scaling["default"] *= 1.1
     assert distance(model, scorer, expected) > 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h", "llama4_text"])
+def test_experts_that_are_trained_whole_compute_in_the_runs_precision(mixture, family):
+    model, scorer = build(mixture(family), dtype=torch.bfloat16, method="full")
+    plain = AutoModelForCausalLM.from_pretrained(mixture(family), experts_implementation="eager")
+    ours, theirs = (next(filter(is_fused_experts, each.modules())) for each in (model, plain))
+    torch.manual_seed(0)
+    # Routes are given, as rounding could change a router's.
+    routes = () if family == "llama4_text" else (torch.rand(32, ours.num_experts).topk(2)[::-1])
+    rows, saved = torch.randn(32, scorer.config.hidden_size), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda kept: kept)
+    with torch.autocast("cpu", torch.bfloat16), hooks:
+        output = ours(rows, *routes)
+    assert {one.dtype for one in saved if one.shape == ours.down_proj.shape} == {torch.bfloat16}
+    expected = gradients(theirs, theirs(rows, *routes).square().sum())
+    assert apart(gradients(ours, output.square().sum()), expected) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def project(experts: Any, name: str, rows: Tensor, ends: Tensor, adapter: Any) -
     if name in experts.packing:  # dequantised again in the backward pass, compiled or not
         output = checkpoint(from_4_bits, rows, getattr(experts, name), use_reentrant=False, preserve_rng_state=False)
     else:
-        output = grouped_product(rows, getattr(experts, name), ends, transposed)
+        stack = getattr(experts, name)
+        narrower = rows.itemsize < stack.itemsize  # autocast knows no grouped product
+        output = grouped_product(rows, stack.to(rows.dtype) if narrower else stack, ends, transposed)
     if adapter is None:
         return output
     count, rank = adapter.num_experts, adapter.r["default"]
@@ -145,6 +147,13 @@ def grouped_class(stock: type) -> type:
 def use_grouped_forward(experts: Any) -> None:
     if not isinstance(experts, GroupedExperts):
         experts.__class__, experts.packing = grouped_class(experts.__class__), {}
+
+
+def group_trained_experts(model: nn.Module) -> None:
+    """transformers would run them in their weights' type, which is fp32 unless an engine casts those."""
+    for experts in filter(is_fused_experts, model.modules()):
+        if any(stack.requires_grad for stack in stacks_of(experts).values()):
+            use_grouped_forward(experts)
 
 
 def group_adapted_experts(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from ftrun import console
 from ftrun.model import fp8
 from ftrun.model.dequantizing import from_4_bits
-from ftrun.model.experts import quantize_experts
+from ftrun.model.experts import group_trained_experts, quantize_experts
 from ftrun.model.layers import fused_experts, is_fused_experts, linear_layers, stacks_of
 from ftrun.model.opening import DTYPES
 from ftrun.model.quantization import BNB_4, base_quantization
@@ -66,6 +66,8 @@ class WeightLoader:
     def place(self, model: nn.Module, layers: list[nn.Module], shard: Callable[[nn.Module], None]) -> int:
         """Returns the most memory that this took at once."""
         done: set[nn.Module] = set()
+        if self.dtype != torch.float32:
+            group_trained_experts(model)
         before = peak = memory_in_use(self.device)
         with console.progress("loading", len(layers) + 1, unit="blocks", transient=True) as advance:
             for block in (*layers, model):
