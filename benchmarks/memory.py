@@ -98,6 +98,15 @@ CASES = [
     Case("phi3", "lora", "single", 128, 512),
     Case("mixtral", "qlora", "single", 128, 512),
     Case("mixtral", "full", "single", 128, 512),
+    Case("mixtral", "full", "single", 128, 1024, precision="bf16"),
+    Case("mixtral", "lora", "single", 128, 2048, precision="bf16", variant="compiled"),
+    Case("qwen3_5_text", "lora", "single", 100, 1000),
+    Case("qwen3_5_text", "qlora", "single", 100, 1000, recompute=4),
+    Case("qwen3_5_text", "full", "single", 100, 1000, precision="bf16"),
+    Case("qwen3_5_text", "lora", "single", 100, 2000, precision="bf16", variant="compiled"),
+    Case("qwen3_next", "lora", "single", 100, 1000),
+    Case("olmo_hybrid", "lora", "single", 100, 1000),
+    Case("lfm2", "lora", "single", 128, 1024),
 ]
 
 
@@ -109,6 +118,14 @@ def make_model(folder: Path, architecture: str, hidden: int, layers: int) -> Non
         sizes |= {"intermediate_size": hidden * 7 // 2, "num_key_value_heads": 2, "head_dim": hidden // 8}
     if architecture == "mixtral":
         sizes |= {"num_local_experts": 4, "intermediate_size": hidden * 3 // 2}
+    if architecture in ("qwen3_5_text", "qwen3_next", "olmo_hybrid"):
+        sizes |= {"linear_num_key_heads": hidden // 128, "linear_key_head_dim": 128}
+        sizes |= {"linear_num_value_heads": hidden // 64, "linear_value_head_dim": 128}
+    if architecture == "qwen3_next":
+        sizes |= {"num_experts": 8, "num_experts_per_tok": 2}
+        sizes |= {"moe_intermediate_size": hidden // 2, "shared_expert_intermediate_size": hidden // 2}
+    if architecture == "lfm2":
+        sizes["full_attn_idxs"] = [2]
     AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **sizes)).save_pretrained(folder)
     core = Tokenizer(models.WordLevel({"<end>": 0} | {f"w{index}": index for index in range(1, vocabulary)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

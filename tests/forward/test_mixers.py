@@ -11,10 +11,12 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from transformers import MambaConfig
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from ftrun.forward import fast_paths, mixers, scans
 from ftrun.forward.batches import FILLER
 from ftrun.forward.compiled_paths import CudaGraphs
+from ftrun.forward.delta_rule import gated_delta_rule
 from ftrun.forward.fast_paths import KERNEL_PATHS, MixerKernel, VarlenAttention
 from ftrun.forward.kernels import AVOIDED
 from ftrun.forward.selection import choose_paths
@@ -243,3 +245,24 @@ def test_a_row_that_is_read_on_the_host_rules_out_cuda_graphs(family):
     scored(model, scorer, EXAMPLES)
     scorer.compiled = scorer.varlen = True
     assert "lengths on the host" in CudaGraphs(None).why_not(scorer)
+
+
+def test_the_delta_rule_multiplies_no_subnormals_where_a_state_fades_fast():
+    """A CPU is many times slower at those. New models' heads fade this fast."""
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 150, 2, 16).requires_grad_()
+    g, beta, least = -4 * torch.rand(150, 2), torch.rand(150, 2), torch.finfo(torch.float32).tiny
+    subnormals = []
+
+    def count(tensor):
+        if tensor.is_floating_point() and tensor.grad_fn and "Solve" not in tensor.grad_fn.name():
+            subnormals.append(int(((tensor != 0) & (tensor.abs() < least)).sum()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        found = gated_delta_rule(torch.tensor([0, 150]), query, key, value, g, beta, normalize=True)
+    by_token = inspect.unwrap(torch_recurrent_gated_delta_rule)
+    inputs = (one[None] for one in (query, key, value, g, beta))
+    expected, _ = by_token(*inputs, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=True)
+    assert apart(found.detach().flatten(), expected.detach().flatten()) < 1e-5
+    assert subnormals and not any(subnormals)

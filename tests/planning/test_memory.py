@@ -38,6 +38,18 @@ def test_other_architectures_are_planned_from_their_configs(architecture, tmp_pa
     assert plan.layers == 6
 
 
+@pytest.mark.parametrize(
+    ("architecture", "rough"),
+    [("qwen3_5_text", False), ("olmo_hybrid", False), ("lfm2", False), ("qwen4_text", True), ("mamba2", True)],
+)
+def test_a_hybrid_with_room_is_recomputed_only_if_its_estimate_is_rough(architecture, rough, tmp_path):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(architecture, num_hidden_layers=4).save_pretrained(tmp_path)
+    plan = make_plan(Settings(model_dir=str(tmp_path), method="lora"), A100)
+    assert (plan.recompute_layers, any("rough" in note for note in plan.notes)) == (4 * rough, rough)
+
+
 @pytest.mark.parametrize(("model", "billions"), [("30b-a3b", 30.5), ("oss-20b", 20.9)])
 def test_a_mixture_fits_24_gb_with_its_experts_in_4_bits(plan, model, billions):
     found = plan(model, "qlora", "1xRTX4090-24GB")
@@ -61,6 +73,7 @@ def test_the_estimate_knows_deepspeeds_limits(name):
 
 @pytest.mark.slow
 def test_the_estimate_is_close_to_real_steps():
-    cases = "llama-qlora|llama-full-ddp|llama-full-single-128-256|gpt2-lora|mixtral-full|qwen3-lora-fsdp"
+    cases = "llama-qlora|llama-full-ddp|llama-full-single-128-256|gpt2-lora|mixtral-full-single-128-512|qwen3-lora-fsdp"
+    cases += "|qwen3_next"
     table = run([sys.executable, ROOT / "benchmarks/memory.py", "--only", cases], timeout=1800).stdout
-    assert table.count("% |") == 8
+    assert table.count("% |") == 9

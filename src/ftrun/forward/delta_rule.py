@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CHUNK = 64
+from ftrun.model.mixing import CHUNK
+
+# What has decayed to 1e-13 is dropped. Left alone it turns subnormal, which makes a CPU's products eight times slower.
+FORGOTTEN = -30.0
 
 
 def gated_delta_rule(
@@ -31,11 +34,13 @@ def gated_delta_rule(
     q_scale, k_scale = (inverse_length(one) if normalize else torch.ones_like(rates) for one in (q, k))
     q_scale = q_scale * q.shape[-1] ** -0.5
     identity = torch.eye(CHUNK, device=v.device)
-    later = torch.ones_like(identity, dtype=torch.bool).triu(1)
-    between = (log_decay - log_decay.mT).masked_fill(later, -torch.inf).exp() * k_scale.mT
+    log_between = log_decay - log_decay.mT
+    unseen = torch.ones_like(identity, dtype=torch.bool).triu(1) | (log_between < FORGOTTEN)
+    between = log_between.masked_fill(unseen, -torch.inf).exp() * k_scale.mT
     system = k @ k.mT * between * (k_scale * rates)
     solved = torch.linalg.solve_triangular(system, identity * rates, upper=False, unitriangular=True)
-    scores, decay = q @ k.mT * between * q_scale, log_decay.exp()
+    solved, scores = solved.masked_fill(unseen, 0), q @ k.mT * between * q_scale
+    decay = log_decay.masked_fill(log_decay < FORGOTTEN, -torch.inf).exp()
     whole = (q, k, v, solved, scores, decay * q_scale, decay * k_scale, between[:, :, -1:].mT, decay[:, :, -1:])
 
     state, outputs = None, []

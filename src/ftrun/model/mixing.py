@@ -10,6 +10,8 @@ from ftrun.model.layers import language_model
 # Values of a config's `layer_types`.
 PLAIN_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe"}
 MIXER_LAYERS = {"linear_attention", "conv", "hybrid"}
+# Tokens that an exact scan takes at a time.
+CHUNK = 64
 
 
 def takes_positions(model: Any) -> bool:

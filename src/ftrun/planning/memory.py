@@ -200,8 +200,9 @@ class Estimate:
 
     def in_a_layer(self, block: BlockShape) -> float:
         """Bytes that a layer works with at once, besides what it saves."""
-        each = 3 * self.compute * block.widest + 2 * self.stream * self.shape.hidden + self.scores(block)
-        each += self.compute * block.expert_input_width * bool(block.expert_adapter_params)
+        experts = self.compute * block.expert_input_width * bool(block.expert_adapter_params)
+        each = max(3 * self.compute * block.widest + experts, 4 * block.scan_width)
+        each += 2 * self.stream * self.shape.residual + self.scores(block)
         return self.tokens * each + self.one_matrix(block)
 
     def one_matrix(self, block: BlockShape) -> float:
@@ -220,7 +221,7 @@ class Estimate:
         gathered = 2 * max(map(self.gathered_bytes, layers)) if self.fsdp else 0
         if self.strategy.piece_tokens:
             return max(LayerInPieces(self, block).forward_only() for block in set(layers)) + gathered
-        return self.in_a_layer(max(layers, key=lambda block: block.widest)) + gathered
+        return max(map(self.in_a_layer, set(layers))) + gathered
 
     def layers_without_gradients(self) -> int:
         """The backward pass ends at the first thing that is trained."""
@@ -231,7 +232,7 @@ class Estimate:
 
     def recomputed_inputs(self) -> list[int]:
         count = max(0, self.strategy.recompute_layers - self.layers_without_gradients())
-        return [self.tokens * self.shape.hidden * self.stream] * count
+        return [self.tokens * self.shape.residual * self.stream] * count
 
     def offloaded_inputs(self) -> int:
         """Bytes of one rank's pages in host RAM."""
@@ -249,7 +250,7 @@ class Estimate:
             working = max(layer.backward() for layer in pieced.values())
         else:
             saved = {block: self.saved_for_backward(block) for block in dict.fromkeys(layers)}
-            fullest = max(saved, key=saved.__getitem__, default=self.shape.root)
+            fullest = max(saved, key=lambda block: saved[block] + self.in_a_layer(block), default=self.shape.root)
             recomputed = count == len(layers) or self.strategy.offload_activations
             working = self.in_a_layer(fullest) + saved.get(fullest, 0) * recomputed
             if self.full and recomputed and not self.strategy.compiled:  # by then the last product's input is freed

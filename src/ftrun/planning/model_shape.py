@@ -24,6 +24,7 @@ from ftrun.model.names import is_named
 from ftrun.model.per_token import is_mlp, per_token_modules
 from ftrun.model.quantization import BNB_4, base_quantization
 from ftrun.model.targets import ALL_LINEAR, AdapterConfig, adapter_config, is_adapted
+from ftrun.planning.mixer_shape import MixerShape, read_mixer
 from ftrun.settings import Settings
 
 # Activations written as several operations keep this many tensors; the others keep one.
@@ -63,12 +64,13 @@ class BlockShape:
     trained_width: float = 0  # what norms keep besides, when their weights are trained
     expert_input_width: float = 0  # what fused experts keep besides, when trained, adapted or in 4 bits
     fp32_width: int = 0  # norms' inputs and a recurrence's states
+    scan_width: float = 0  # what a recurrence works with in the backward pass, in fp32
     compiled_width: float = 0  # all that a compiled layer keeps but its residual stream; 0 where that is not known
     attention_width: int = 0
     widest: float = 0
     heads: int = 0
     key_heads: int = 0
-    recurrent: bool = False
+    familiar: bool = False  # it mixes tokens in a way that the estimate was checked on
     norm_width: int = 0  # the part of `fp32_width` that is the inputs of norms outside the MLP
     head_norm_width: int = 0  # the part of that for queries and keys
     mlp: "BlockShape | None" = None  # the part of the layer, besides norms, that can run in pieces
@@ -79,6 +81,7 @@ class ModelShape:
     layers: tuple[BlockShape, ...]
     root: BlockShape
     hidden: int
+    residual: int  # a layer's input, which hyper-connections make several times as wide
     vocabulary: int
     tied: bool
     stored_bytes: int  # of a weight in the model's files, once dequantised
@@ -105,7 +108,7 @@ class ModelShape:
     @property
     def familiar(self) -> bool:
         """Whether the layers are of the kind that the estimate was checked on."""
-        return bool(self.layers) and all(block.heads and not block.recurrent for block in self.layers)
+        return bool(self.layers) and self.residual == self.hidden and all(block.familiar for block in self.layers)
 
 
 def read_shape(settings: Settings, *, trained: bool = True) -> ModelShape:
@@ -153,6 +156,7 @@ def read_shape(settings: Settings, *, trained: bool = True) -> ModelShape:
             linears=(first, *linears_in(outside, adapter, expert_share=1), last),
         ),
         hidden=hidden,
+        residual=hidden * (first_of(text, "hc_count", "hc_mult") or 1),
         vocabulary=vocabulary,
         tied=embedding.weight is head.weight,
         stored_bytes=config.dtype.itemsize if isinstance(config.dtype, torch.dtype) else 4,
@@ -207,15 +211,19 @@ def read_block(
     chosen = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
     expert_share = chosen / (first_of(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
     linears = tuple(linears_in(parts, adapter, expert_share, skipped))
-    attention = next((name for name, part in parts if "Attention" in type(part).__name__), None)
+    attention = next((name for name, part in parts if re.search("Attention(?!.*Layer)", type(part).__name__)), None)
     in_attention = [(name, part) for name, part in parts if f"{name}.".startswith(f"{attention}.")]
-    others = [item for item in parts if item not in in_attention]
+    mixing, mixer = next(((name, found) for name, part in parts if (found := read_mixer(part))), (None, MixerShape()))
+    in_mixer = [(name, part) for name, part in parts if f"{name}.".startswith(f"{mixing}.")]
+    others = [item for item in parts if item not in in_attention + in_mixer]
 
     heads = first_of(config, "num_attention_heads") if attention else 0
     queries = heads * (first_of(config, "qk_head_dim", "head_dim") or hidden // max(heads, 1))
     key_heads = first_of(config, "num_key_value_heads") or heads
     keys = queries * key_heads // max(heads, 1)
-    inner: float = 2 * queries + 2 * keys
+    gated = any(name.endswith(".q_proj") and len(part.weight) == 2 * queries for name, part in in_attention)
+    attended = 2 * queries * (1 + gated) + 2 * keys
+    inner: float = attended + mixer.eager
     if len(list(linears_in(in_attention, {}, 1))) == 2 and first_of(config, "rope_parameters"):
         inner += queries + keys  # the values are a view of the fused projection, and keep all of it alive
 
@@ -232,11 +240,13 @@ def read_block(
     norms = {"q_norm": queries, "k_norm": keys}
     normed = [
         (norms.get(name.rpartition(".")[2]) or largest_param(part) or hidden, type(part).__name__)
-        for name, part in parts
+        for name, part in in_attention + others
         if "Norm" in type(part).__name__
     ]
-    states = sum(part.A_log.numel() for _, part in parts if hasattr(part, "A_log"))
-    compiled = 2 * queries + 2 * keys + widened + sum(width for width, _ in normed)
+    states = sum(part.A_log.numel() for _, part in in_attention + others if hasattr(part, "A_log"))
+    familiar = bool(heads or mixing) and not states
+    in_experts = fused_width + 2 * chosen * hidden * bool(fused)
+    compiled = attended + mixer.compiled + widened + in_experts + sum(width for width, _ in normed)
     return BlockShape(
         params=sum(weight.numel() for weight in weights),
         trained_params=sum(weight.numel() for weight in weights if weight.requires_grad),
@@ -244,16 +254,17 @@ def read_block(
         expert_params=sum(weight.numel() for weight in fused),
         quantizable_expert_params=sum(stack.numel() for stack in ranks),
         expert_adapter_params=sum(rank * len(stack) * sum(stack.shape[1:]) for stack, rank in ranks.items()),
-        inner_width=inner + fused_width + 2 * chosen * hidden * bool(fused),
-        trained_width=sum(width for width, kind in normed if kind != "LayerNorm"),
+        inner_width=inner + in_experts,
+        trained_width=sum(width for width, kind in normed if kind != "LayerNorm") + mixer.normed,
         expert_input_width=(fused_width / 3 + chosen * hidden) * bool(fused),
-        fp32_width=sum(width for width, _ in normed) + KEPT_BY_A_SCAN * states,
-        compiled_width=0 if fused or states or not heads else compiled,
+        fp32_width=sum(width for width, _ in normed) + 3 * mixer.normed + KEPT_BY_A_SCAN * states,
+        scan_width=mixer.scan,
+        compiled_width=compiled * familiar,
         attention_width=queries,
         widest=max(narrowed + fused_width / 3, queries),
         heads=heads,
         key_heads=key_heads,
-        recurrent=bool(states),
+        familiar=familiar,
         norm_width=sum(width for width, _ in normed),
         head_norm_width=sum(norms.get(name.rpartition(".")[2], 0) for name, _ in parts),
     )

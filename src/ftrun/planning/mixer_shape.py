@@ -1,0 +1,28 @@
+"""What gated delta nets and short convolutions hold, in elements a token. Other recurrences have no such account."""
+
+from typing import Any, NamedTuple
+
+from ftrun.model.mixing import CHUNK
+
+# The exact delta rule pads each example to whole chunks. This allows for examples of about two.
+PADDED = 1.25
+
+
+class MixerShape(NamedTuple):
+    eager: int = 0  # kept for the backward pass, in the compute type
+    compiled: int = 0
+    normed: int = 0  # the width of the gated norm after a recurrence. Uncompiled, it keeps three fp32 tensors
+    scan: float = 0  # what the recurrence works with, in fp32, while the backward pass runs it again
+
+
+def read_mixer(module: Any) -> MixerShape | None:
+    kind = type(module).__name__
+    if kind.startswith("Lfm2") and kind.endswith("ShortConv"):
+        return MixerShape(eager=6 * module.conv.in_channels, compiled=4 * module.conv.in_channels)
+    if not kind.endswith("GatedDeltaNet"):
+        return None
+    heads, key, value = module.num_v_heads, module.head_k_dim, module.head_v_dim
+    # Queries and keys, values and what is made of them, a chunk's own matrices, and its state.
+    in_a_head = 2 * key + 6 * value + 8 * CHUNK + key * value / CHUNK
+    convolved, values = 2 * module.num_k_heads * key + heads * value, heads * value
+    return MixerShape(4 * convolved + values, 3 * convolved + 2 * values, values, PADDED * heads * in_a_head)
