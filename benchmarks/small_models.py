@@ -27,7 +27,11 @@ def main(folder: Path) -> None:
     for name, sizes in MODELS.items():
         torch.manual_seed(0)
         config = AutoConfig.for_model(hidden_size=1024, num_hidden_layers=4, **common, **sizes)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for key, weight in model.named_parameters():
+            if key.endswith("A_log"):  # a new model's states fade into subnormals, which slow only TRL down
+                weight.data.uniform_(-4, -1)
+        model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
 
 

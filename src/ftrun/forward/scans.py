@@ -28,11 +28,6 @@ class Scan(NamedTuple):
     named: Sequence[str]  # the last tensors go by these names
     options: Mapping[str, object]
 
-    @property
-    def whole_row(self) -> bool:
-        """Whether ftrun has an exact form for all examples at once."""
-        return self.name.endswith("gated_delta_rule")
-
     def call(self, function: Callable[..., Any], tensors: Sequence[Tensor], **more: object) -> Tensor:
         """The tensors and the output are tokens first."""
         given = [tensor[None] if index in self.by_token else tensor for index, tensor in enumerate(tensors)]
@@ -43,7 +38,7 @@ class Scan(NamedTuple):
         return (output[0] if isinstance(output, tuple) else output).squeeze(0).to(tensors[self.like].dtype)
 
     def exact(self, places: Sequence[Tensor], *tensors: Tensor) -> Tensor:
-        if self.whole_row:
+        if self.name.endswith("gated_delta_rule"):
             with torch.autocast(tensors[0].device.type, enabled=False):
                 return gated_delta_rule(places[0], *tensors, normalize=bool(self.options["use_qk_l2norm_in_kernel"]))
         plain, outputs = inspect.unwrap(STOCK[self.name]), []
@@ -66,12 +61,10 @@ def scan(how: Scan, row: FlatRow, inputs: Sequence[Tensor]) -> Tensor:
         for index, one in enumerate(inputs)
     ]
     kernel = uses_kernel(how.package, row, how.by_kernel, how.exact, tensors, how.by_token)
-    if not (compiling := torch.compiler.is_compiling()):
-        row.seen.by_example = True  # the kernels, too, lay out their work on the host
-    # The exact delta rule would keep as much as all the rest of its layer, and is a small part of the work.
-    if compiling or (how.whole_row and not kernel):
+    if torch.compiler.is_compiling():
         output = opaque_scan(as_text(*how), kernel, row.places, tensors)
     else:
+        row.seen.by_example = True  # the kernels, too, lay out their work on the host
         output = (how.by_kernel if kernel else how.exact)(row.places, *tensors)
     return row.unique(output)[None]
 
@@ -87,7 +80,7 @@ def run(how: str, kernel: bool, places: list[Tensor], tensors: list[Tensor]) -> 
 
 
 def run_backward(how: str, kernel: bool, places: list[Tensor], tensors: list[Tensor], grad: Tensor) -> list[Tensor]:
-    """Runs the forward pass again, which spares a layer the scan's many saved tensors."""
+    """Runs the forward pass again, which spares a compiled layer the scan's many saved tensors."""
     with autograd_in_an_operator():
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         gradients = torch.autograd.grad(run(how, kernel, places, leaves), leaves, grad)

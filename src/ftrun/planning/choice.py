@@ -139,6 +139,7 @@ def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
         notes=notes,
         layers=len(shape.layers),
         longest_example=strategy.longest,
+        mean_example=strategy.mean,
         longest_side=strategy.longest_side,
         free_bytes_per_device=free,
         free_host_bytes=hardware.host_bytes,

@@ -71,7 +71,7 @@ class LayerInPieces:
         attention = queries * (2 + estimate.shares_rows + 2 * block.key_heads / max(block.heads, 1))
         attention += 0 if estimate.on_cpu else flash_workspace(block)
         widest = max((linear.inputs for linear in block.linears if linear not in self.mlp.linears), default=0)
-        each = max(attention + estimate.scores(block), 3 * estimate.compute * widest, 4 * block.scan_width)
+        each = max(attention + estimate.scores(block), 3 * estimate.compute * widest)
         return self.row + self.saved_by_mixing() + estimate.tokens * each
 
     def backward(self) -> float:
@@ -84,5 +84,5 @@ class LayerInPieces:
     def forward_only(self) -> float:
         estimate = self.estimate
         mixing = estimate.tokens * (5 * estimate.compute * self.block.attention_width + estimate.scores(self.block))
-        mixing += estimate.tokens * 4 * self.block.scan_width
+        mixing += estimate.tokens * estimate.scan(self.block)
         return 4 * self.row + max(mixing, self.row + self.in_a_piece()) + estimate.one_matrix(self.block)

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ftrun.hardware import GIB
 from ftrun.planning.long_rows import LayerInPieces
+from ftrun.planning.mixer_shape import padding_factor
 from ftrun.planning.model_shape import BlockShape, ModelShape
 from ftrun.planning.optimizer_state import moment_bytes
 from ftrun.planning.pinned import fsdp_shards, in_whole_pages, pinned_excess, rounding
@@ -44,6 +45,7 @@ class Strategy:
     sequence_parallel: int = 1  # ranks that share each micro-batch
     precision: Precision
     longest: int  # tokens in the longest example
+    mean: float  # and in the average one
     longest_side: int = 0  # of a pair; 0 where there are none
     budget: int  # tokens in a micro-batch
     recompute_layers: int = 0
@@ -133,7 +135,7 @@ class Estimate:
         if self.strategy.compiled and block.compiled_width:
             return self.saved_when_compiled(block)
         size, dropout = self.compute, self.settings.lora_dropout
-        each = 4 * block.fp32_width + size * block.inner_width
+        each = 4 * block.fp32_width + size * block.inner_width + self.scan(block)
         each += self.stream * block.trained_width * bool(block.trained_params) + self.scores(block)
         experts_train = block.expert_params > block.quantizable_expert_params or block.expert_adapter_params
         if experts_train or (self.packed and self.settings.quantized_experts):
@@ -179,6 +181,11 @@ class Estimate:
             return block.heads * length * (12 if dropout else 8)
         return 0 if self.settings.fast_paths else self.compute * length
 
+    def scan(self, block: BlockShape) -> float:
+        """Bytes that a token keeps in a recurrence. A kernel needs less, but may turn out not to run."""
+        sides = 2 if self.strategy.longest_side else 1
+        return 4 * block.scan_width * padding_factor(self.strategy.mean / sides)
+
     def loss(self) -> float:
         shape, settings = self.shape, self.settings
         logits, head = self.tokens * shape.vocabulary, shape.vocabulary * shape.hidden
@@ -201,7 +208,7 @@ class Estimate:
     def in_a_layer(self, block: BlockShape) -> float:
         """Bytes that a layer works with at once, besides what it saves."""
         experts = self.compute * block.expert_input_width * bool(block.expert_adapter_params)
-        each = max(3 * self.compute * block.widest + experts, 4 * block.scan_width)
+        each = max(3 * self.compute * block.widest + experts, self.scan(block) * self.strategy.compiled)
         each += 2 * self.stream * self.shape.residual + self.scores(block)
         return self.tokens * each + self.one_matrix(block)
 
@@ -221,7 +228,7 @@ class Estimate:
         gathered = 2 * max(map(self.gathered_bytes, layers)) if self.fsdp else 0
         if self.strategy.piece_tokens:
             return max(LayerInPieces(self, block).forward_only() for block in set(layers)) + gathered
-        return max(map(self.in_a_layer, set(layers))) + gathered
+        return max(self.in_a_layer(block) + self.tokens * self.scan(block) for block in set(layers)) + gathered
 
     def layers_without_gradients(self) -> int:
         """The backward pass ends at the first thing that is trained."""

@@ -4,15 +4,17 @@ from typing import Any, NamedTuple
 
 from ftrun.model.mixing import CHUNK
 
-# The exact delta rule pads each example to whole chunks. This allows for examples of about two.
-PADDED = 1.25
-
 
 class MixerShape(NamedTuple):
     eager: int = 0  # kept for the backward pass, in the compute type
     compiled: int = 0
     normed: int = 0  # the width of the gated norm after a recurrence. Uncompiled, it keeps three fp32 tensors
-    scan: float = 0  # what the recurrence works with, in fp32, while the backward pass runs it again
+    scan: float = 0  # what the exact recurrence keeps, in fp32. A compiled layer makes it again in the backward pass
+
+
+def padding_factor(mean_length: float) -> float:
+    """The exact recurrence pads each example to whole chunks."""
+    return max(CHUNK, mean_length + CHUNK / 2) / max(mean_length, 1)
 
 
 def read_mixer(module: Any) -> MixerShape | None:
@@ -23,6 +25,8 @@ def read_mixer(module: Any) -> MixerShape | None:
         return None
     heads, key, value = module.num_v_heads, module.head_k_dim, module.head_v_dim
     # Queries and keys, values and what is made of them, a chunk's own matrices, and its state.
-    in_a_head = 2 * key + 6 * value + 8 * CHUNK + key * value / CHUNK
+    in_a_head = 2 * key + 6 * value + 9 * CHUNK + key * value / CHUNK
     convolved, values = 2 * module.num_k_heads * key + heads * value, heads * value
-    return MixerShape(4 * convolved + values, 3 * convolved + 2 * values, values, PADDED * heads * in_a_head)
+    return MixerShape(
+        3 * convolved + 2 * heads * key + 2 * values, 3 * convolved + 2 * values, values, heads * in_a_head
+    )

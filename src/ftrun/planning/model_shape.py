@@ -64,7 +64,7 @@ class BlockShape:
     trained_width: float = 0  # what norms keep besides, when their weights are trained
     expert_input_width: float = 0  # what fused experts keep besides, when trained, adapted or in 4 bits
     fp32_width: int = 0  # norms' inputs and a recurrence's states
-    scan_width: float = 0  # what a recurrence works with in the backward pass, in fp32
+    scan_width: float = 0  # what an exact recurrence keeps for each padded token, in fp32
     compiled_width: float = 0  # all that a compiled layer keeps but its residual stream; 0 where that is not known
     attention_width: int = 0
     widest: float = 0

@@ -46,6 +46,7 @@ class Plan:
     later_profiles: list[str] = field(default_factory=list)  # to go on to, should this one run out of memory
     layers: int = 0
     longest_example: int = 0  # of a pair, both sides; without a dataset, each sequence counts as max_seq_len
+    mean_example: float = 0
     longest_side: int = 0  # of a pair; 0 where there are none
     free_bytes_per_device: int = 0  # on a CPU, one rank's share of the host's
     free_host_bytes: int | None = None  # None when the hardware is only described

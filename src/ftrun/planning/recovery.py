@@ -71,6 +71,7 @@ def strategy_of(plan: Plan, longest: int) -> Strategy:
         sequence_parallel=plan.sequence_parallel,
         precision=plan.precision,
         longest=longest,
+        mean=plan.mean_example or longest,
         longest_side=plan.longest_side,
         budget=plan.micro_batch_tokens,
         recompute_layers=plan.recompute_layers,

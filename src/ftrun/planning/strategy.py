@@ -50,6 +50,7 @@ def fastest(shape: ModelShape, settings: Settings, hardware: Hardware, layout: L
         sequence_parallel=sharing,
         precision=precision_of(settings, hardware),
         longest=longest,
+        mean=lengths.mean,
         longest_side=lengths.longest_side,
         budget=0,
         offload_activations=layout.offload_activations,
