@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -35,12 +36,18 @@ def private_environment(tmp_path_factory):
         yield
 
 
+def pytest_configure(config):
+    """The other tests expect CPU ranks, also on a machine with a GPU."""
+    if not re.search(r"(?<!not )\bcuda\b", config.option.markexpr):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a GPU, and -m cuda")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-import torch
 
 import ftrun
 from ftrun.launching.launcher import is_alive
@@ -22,16 +21,13 @@ def test_python_callers_get_a_result_or_an_exception_whatever_the_hardware_was_g
     lora, unbroken, tmp_path, fake_command, monkeypatch
 ):
     asked, output = tmp_path / "asked", tmp_path / "out"
-    # With a GPU the guess would be right.
-    if misled := not torch.cuda.is_available():
-        cards = "".join(f"echo {n}, GPU-{n}, A100, 80000, 8.0, Disabled\n" for n in (0, 1))
-        fake_command("nvidia-smi", f"echo $1 >> {asked}\n{cards}")
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    cards = "".join(f"echo {n}, GPU-{n}, A100, 80000, 8.0, Disabled\n" for n in (8, 9))
+    fake_command("nvidia-smi", f"echo $1 >> {asked}\n{cards}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "8,9")  # cards that torch does not find, even on a machine with some
     handler = signal.getsignal(signal.SIGTERM)
     result = ftrun.train(ftrun.Settings(**lora, output_dir=output))
-    if misled:
-        assert asked.read_text().count("--query-gpu=index,uuid") == 1
-        assert_engine(output, "single", 1)
+    assert asked.read_text().count("--query-gpu=index,uuid") == 1
+    assert_engine(output, "single", 1)
     assert_same_run(output, unbroken, lora["model_dir"])
     assert (result.output_dir, result.steps) == (str(output), 6)
     assert result.last_loss == pytest.approx(metrics_of(unbroken)[-1]["loss"], abs=1e-4)
