@@ -1,4 +1,4 @@
-"""--gguf, against the real llama.cpp."""
+"""--gguf, against the real llama.cpp and Ollama."""
 
 import shlex
 import shutil
@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from ftrun.cli import main
 from ftrun.errors import UserError
 from ftrun.export.gguf.llama_cpp import CONVERTER, PROGRAMS
+from ftrun.export.gguf.prompts import CONVERSATIONS
 from ftrun.export.gguf.trial import try_gguf
 from ftrun.job.preflight import check_settings
 from ftrun.publishing import publish, read_manifest, verify
@@ -91,6 +92,22 @@ def test_the_tuned_reply_comes_back_from_llama_cpp_and_stops(tuned):
     as_converted = f"tokenizer.ggml.eot_token_id=int:{tokenizer.eos_token_id}"
     with llama_cpp.server(tuned.file, "--override-kv", as_converted) as post:
         assert llama_cpp.reply(post, "Say red")[1] == "length"
+
+
+@pytest.mark.slow
+@pytest.mark.launch
+def test_ollama_writes_the_trained_prompts_and_gives_the_tuned_reply(tuned, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tuned.output)
+    with llama_cpp.ollama(tuned.output / "Modelfile", tmp_path) as chat:
+        for question, answer in REPLIES.items():
+            said = chat(messages=[{"role": "user", "content": question}])
+            assert (said["message"]["content"], said["done_reason"]) == (answer, "stop")
+        for messages in CONVERSATIONS.values():
+            written = chat(messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+            trained = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+            # It adds the BOS as a token, which the count shows.
+            assert tokenizer.bos_token + written == tokenizer.decode(trained)
+            assert chat(messages=messages)["prompt_eval_count"] == len(trained)
 
 
 @pytest.mark.slow
