@@ -82,6 +82,8 @@ def check_loss(
     result = {"trained_loss": trained_loss, "exported_loss": exported_loss, "tolerance": tolerance}
     both = f"{trained_loss:.4f} as trained and {exported_loss:.4f} as exported"
     equal = apart <= tolerance
+    if not equal and f"{trained_loss:.4f}" == f"{exported_loss:.4f}":
+        both += f", though a token's differs by {apart:.2g} on average"
 
     # Storing weights in 16 bits loses part of a small update, which can look like a fault or make up for one.
     if reference.losses_as_stored is not None:
