@@ -35,3 +35,9 @@ def test_qlora_trains_alike_on_one_rank_and_compiled_and_sharded_over_two(job, t
     steps = metrics_of(tmp_path / "single")
     assert steps[-2]["loss"] < steps[0]["loss"] - 0.1
     assert_same_run(tmp_path / "fsdp", tmp_path / "single", job["model_dir"])
+
+
+@pytest.mark.launch
+def test_a_command_that_imports_triton_ends_with_no_report_of_leaks(tiny_llama):
+    pytest.importorskip("triton")
+    assert "leaked" not in ftrun("plan", model_dir=tiny_llama, hardware="1xA100-80GB").output

@@ -101,7 +101,8 @@ def default_of(field: FieldInfo) -> str:
 def collect_garbage_seldom() -> None:
     """Importing torch and transformers makes millions of long-lived objects, which each full collection scans."""
     gc.set_threshold(50_000, 20, 20)
-    atexit.register(gc.freeze)
+    # Triton's bindings print a page about leaks unless their objects are collected at exit.
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
