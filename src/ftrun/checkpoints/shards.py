@@ -38,7 +38,7 @@ class ShardReader:
 
     def __init__(self, checkpoint: Checkpoint, downloads: Path) -> None:
         self.checkpoint, self.downloads = checkpoint, downloads
-        self.files: dict[str, Any] = {}
+        self.files: dict[str, safe_open] = {}
 
     def pieces(self, name: str, shard: Shard) -> Iterator[tuple[Any, slice, slice]]:
         """Each open file that overlaps the shard, with the overlap as a slice of the file's and of the shard's."""

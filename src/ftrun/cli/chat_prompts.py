@@ -51,7 +51,8 @@ def read_tools(given: str) -> Tools:
 class Prompter:
     def __init__(self, tokenizer: Any, settings: Settings, tools: Tools) -> None:
         self.tokenizer, self.tools, self.arguments = tokenizer, tools, settings.template_kwargs
-        self.system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        prompt = settings.system_prompt
+        self.system: list[Message] = [{"role": "system", "content": prompt}] if prompt else []
         self.template = tokenizer.get_chat_template(tools=tools or None) if tokenizer.chat_template else ""
         if not self.template and (tools or self.arguments):
             raise UserError("--tools and --template-kwargs are for a chat template, and this model has none.")
@@ -61,7 +62,7 @@ class Prompter:
             raise UserError(f"--template-kwargs: {problem}.") from None
         if self.arguments and (unread := self.arguments.keys() - names_read(self.template)):
             console.warn(f"--template-kwargs: the template never reads {', '.join(sorted(unread))}.")
-        greeting = [{"role": "user", "content": "Hello"}]
+        greeting: list[Message] = [{"role": "user", "content": "Hello"}]
         if tools and self._render(greeting, tools) == self._render(greeting, []):
             console.warn("the template has no place for --tools, so the model will not see them.")
 
@@ -89,7 +90,9 @@ class Prompter:
         if calls and self.tools and "tool_calls" in self.template:
             thought, end, rest = reply.rpartition("</think>")
             reply = thought + end + CALL_OPENING.split(rest)[0].rstrip()
-            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls
+            ]
         for token in self.tokenizer.added_tokens_decoder.values():
             if token.special and token.content in self.template:
                 reply = reply.replace(token.content, "")

@@ -98,7 +98,7 @@ class ChatSession:
 
     def reply(self, text: str | None, *, max_new_tokens: int, temperature: float) -> None:
         """Print the reply to the user's text, or else to the calls' results, as it comes, and remember it."""
-        messages = self.messages if text is None else [*self.messages, {"role": "user", "content": text}]
+        messages: list[Message] = self.messages if text is None else [*self.messages, {"role": "user", "content": text}]
         ids = self.prompter.encode(messages)
         room = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or float("inf")
         if not 0 < len(ids) < room:

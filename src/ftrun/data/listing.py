@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from ftrun import console
 from ftrun.data import cards, splits
@@ -131,14 +131,14 @@ def _local_file(path: Path, name: str, settings: Settings) -> DataFile:
 
 
 def _on_s3(uri: str) -> dict[str, DataFile]:
-    from ftrun.storage.s3 import explained, filesystem, list_objects
+    from ftrun.storage.s3 import Listed, explained, filesystem, list_objects
 
     @contextmanager
     def open_object(location: str) -> Iterator[IO[bytes]]:
         with explained(location), filesystem().open(location, "rb", block_size=REMOTE_BLOCK) as stream:
             yield stream
 
-    def data_file(name: str, location: str, info: dict[str, Any]) -> DataFile:
+    def data_file(name: str, location: str, info: Listed) -> DataFile:
         version = f"{info['size']} {info.get('ETag') or (location, info.get('LastModified'))}"
         return DataFile(name, location, partial(open_object, location), lambda: version)
 

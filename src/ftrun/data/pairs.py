@@ -213,7 +213,7 @@ def _with_implied_prompt(columns: Fields, sides: list[Side], flags: set[str]) ->
             )
     spare = Fields(columns, "the row")  # Reading the system prompt and the tools takes them out of the row.
     return tuple(
-        conversation_of(own, [dict(message) for message in as_prompt(side[:start]) + side[start:]], flags)
+        conversation_of(own, [message.copy() for message in as_prompt(side[:start]) + side[start:]], flags)
         for own, side in ((columns, chosen), (spare, rejected))
     )
 

@@ -111,7 +111,7 @@ def _mapped(path: Path) -> np.ndarray:
     return np.asarray(np.memmap(path, INT32, "r")) if path.stat().st_size else np.empty(0, INT32)
 
 
-def _combined(hashes: dict[str, Any]) -> str:
+def _combined(hashes: dict[str, "hashlib._Hash"]) -> str:
     digests = {name: part.digest() for name, part in hashes.items()}
     if digests["verdicts"] == hashlib.sha256().digest():
         del digests["verdicts"]

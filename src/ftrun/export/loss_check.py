@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch.nn.utils import parametrize
@@ -29,16 +29,24 @@ FP32_TOLERANCE = 1e-3
 SAME_WEIGHTS_MARGIN = 1.5
 
 
+class ProbeReport(TypedDict, total=False):
+    trained_loss: float | None
+    exported_loss: float | None
+    tolerance: float
+    difference: float  # between a token's losses on average, once rounding is allowed for
+    verdict: Literal["equal", "rounded", "quantized", "skipped"]
+
+
 def check_loss(
     trained: TrainedModel, base: StoredModel, folder: Path, adapter: Path | None, changes: Changes | None
-) -> dict[str, Any]:
+) -> ProbeReport:
     """`folder` is the export. It holds `changes` to the base, if any, and `adapter` is the trained one, if any."""
     reference, settings = trained.reference, trained.settings
     if reference is None or not trained.room_to_reload:
         reason = "there is no probe batch" if reference is None else "there is no room to load it again"
         console.say(f"The export's loss is not compared with the trained model's: {reason}.")
         return {
-            "trained_loss": reference and float(reference.losses.mean()),
+            "trained_loss": float(reference.losses.mean()) if reference else None,
             "exported_loss": None,
             "verdict": "skipped",
         }
@@ -79,7 +87,7 @@ def check_loss(
     model = load(folder if changes else base.folder, None if is_merged else adapter, dtype)
     losses = exported_losses(model, reference)
     exported_loss, apart = float(losses.mean()), distance(losses, reference.losses)
-    result = {"trained_loss": trained_loss, "exported_loss": exported_loss, "tolerance": tolerance}
+    result: ProbeReport = {"trained_loss": trained_loss, "exported_loss": exported_loss, "tolerance": tolerance}
     both = f"{trained_loss:.4f} as trained and {exported_loss:.4f} as exported"
     equal = apart <= tolerance
     if not equal and f"{trained_loss:.4f}" == f"{exported_loss:.4f}":

@@ -14,7 +14,6 @@ from transformers import GenerationConfig
 
 from ftrun import console
 from ftrun.errors import UserError
-from ftrun.model.rope import Json
 from ftrun.storage.files import read_object, write_json
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def as_list(ids: int | list[int] | None) -> list[int]:
 def write_config(
     base: Path,
     folder: Path,
-    config: Json,
+    config: dict[str, Any],
     *,
     token_ids: Mapping[str, int],
     vocab_rows: int | None,

@@ -5,14 +5,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 from ftrun import console
 from ftrun.errors import UserError
 from ftrun.export import checks
 from ftrun.export.converters import convert
 from ftrun.export.converters.card import base_hub_id
-from ftrun.export.loss_check import check_loss
+from ftrun.export.loss_check import ProbeReport, check_loss
 from ftrun.export.merge import edited, merged
 from ftrun.export.metadata import warn_of_unknown_stops, write_config, write_generation_config
 from ftrun.export.scaled_config import scaled_config
@@ -24,7 +24,7 @@ from ftrun.export.untrained import WithFrozen, whole_adapter
 from ftrun.model.files import base_commit, model_folder, rope_overrides
 from ftrun.model.format import TrainedFormat
 from ftrun.model.renaming import Renaming, wrapper_of
-from ftrun.model.rope import OVERRIDES, Json
+from ftrun.model.rope import OVERRIDES, Overrides
 from ftrun.model.targets import AdapterConfig
 from ftrun.publishing.manifest import FORMAT_VERSION, MANIFEST, RUN_RECORDS, FileEntry, Manifest, file_entries
 from ftrun.publishing.replacing import STAGING, staged
@@ -81,9 +81,22 @@ def require_room(needed: int, folder: Path, what: str = "the model") -> None:
         )
 
 
+class ExportReport(TypedDict):
+    """What run.json keeps under `export`."""
+
+    save_mode: str
+    merge: str
+    merge_base: str
+    dtype: str
+    probe: ProbeReport
+    tensors_checked: int
+    check_seconds: float
+    bytes: int
+
+
 def export_model(
-    trained: TrainedModel, folder: Path, on_checked: Callable[[dict[str, Any]], None] | None = None
-) -> dict[str, Any]:
+    trained: TrainedModel, folder: Path, on_checked: Callable[[ExportReport], None] | None = None
+) -> ExportReport:
     """Write the model into `folder` and return a report. If a check fails, what was there stays as it was."""
     settings, format = trained.settings, trained.format
     checks.require_same_base(trained)
@@ -114,7 +127,7 @@ def export_model(
         checks.require_same_base(trained)  # again, as a merge can take an hour
         check_seconds += time.monotonic() - began
         convert(StagedExport(staging, base.folder, settings, trained, losses["exported_loss"], wrapper_of(settings)))
-        report = {
+        report: ExportReport = {
             "save_mode": settings.save_mode,
             "merge": changes.method if changes and settings.save_mode == "merged" else "none",
             "merge_base": settings.merge_base,
@@ -140,7 +153,12 @@ def _changes(trained: TrainedModel, base: StoredModel, adapter: Path | None) -> 
 
 
 def write_weights(
-    base: StoredModel, changes: Changes, folder: Path, settings: Settings, token_ids: Mapping[str, int], overrides: Json
+    base: StoredModel,
+    changes: Changes,
+    folder: Path,
+    settings: Settings,
+    token_ids: Mapping[str, int],
+    overrides: Overrides,
 ) -> dict[str, str]:
     """The shards and the config that describes them. Returns the shards' digests."""
     stage = "merging" if settings.uses_adapter and settings.save_mode == "merged" else "writing"

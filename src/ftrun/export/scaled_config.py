@@ -1,20 +1,21 @@
 """Writes a RoPE scaling into config.json, so that transformers 4 and 5, and the servers built on either, agree."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig
 
 from ftrun.errors import UserError
 from ftrun.model.files import load_part
-from ftrun.model.rope import Json, positions_of, text_of
+from ftrun.model.rope import Overrides, positions_of, text_of
 from ftrun.settings import Settings
 from ftrun.storage.files import read_object
 
 
-def scaled_config(base: Path, settings: Settings, overrides: Json) -> Json:
+def scaled_config(base: Path, settings: Settings, overrides: Overrides) -> dict[str, Any]:
     """The base's config.json, in the first form that reads back as the overrides."""
     stored = read_object(base / "config.json")
     if not overrides:
@@ -31,7 +32,7 @@ def scaled_config(base: Path, settings: Settings, overrides: Json) -> Json:
     raise UserError(f"the RoPE scaling does not fit the config of {base}: transformers would not read it back.")
 
 
-def forms(stored: Json, parameters: Json) -> Iterator[Json]:
+def forms(stored: Container[str], parameters: Any) -> Iterator[dict[str, Any]]:
     """Version 4's keys, as it ignores `rope_parameters`; and then none, for a family that it does not have."""
     scaled = parameters.get("full_attention") or parameters
     plain = {key: scaled[key] for key in ("rope_theta", "partial_rotary_factor") if key in scaled}

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ftrun import console, publishing, records
 from ftrun.checkpoints.kept import deliver_kept
@@ -18,6 +18,7 @@ from ftrun.storage.scores import Scores, aligned
 
 if TYPE_CHECKING:
     from ftrun.export import TrainedModel
+    from ftrun.export.pipeline import ExportReport
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Result:
 def export_and_publish(trained: "TrainedModel", before_publishing: Callable[[], None]) -> Result:
     from ftrun.export import export_model
 
-    def close_record(report: dict[str, Any]) -> None:
+    def close_record(report: "ExportReport") -> None:
         closing.close_record(output, "finished", export=report, exported_step=trained.step)
 
     output = trained.settings.local_output

@@ -106,7 +106,7 @@ def load_config(settings: Settings) -> Any:
     return rope.with_overrides(stored_config(settings), rope_overrides(settings))
 
 
-def rope_overrides(settings: Settings) -> rope.Json:
+def rope_overrides(settings: Settings) -> rope.Overrides:
     """A reference with the base's RoPE is scaled with it, so that a copy of the base scores as the base does."""
     run = settings.reference_of or settings
     if not run.scales_rope:

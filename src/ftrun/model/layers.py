@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # Left out of the default targets. Sparse attention's indexer only chooses keys, and gets no gradient.
 EXPERTS_AND_ROUTERS = re.compile(r"(^|\.)(experts|router|indexer)(\.|$)|\.(gate|shared_expert_gate)$")
@@ -61,7 +64,7 @@ def is_fused_experts(module: Any) -> bool:
     return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
 
 
-def stacks_of(experts: Any) -> dict[str, Any]:
+def stacks_of(experts: Any) -> dict[str, "nn.Parameter"]:
     return {name: weight for name, weight in experts.named_parameters(recurse=False) if name in MLP_TARGETS}
 
 
@@ -70,7 +73,7 @@ def fused_experts(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if module in inside and is_fused_experts(module)}
 
 
-def expert_stacks(model: Any) -> dict[str, Any]:
+def expert_stacks(model: Any) -> dict[str, "nn.Parameter"]:
     modules = fused_experts(model).items()
     return {f"{name}.{own}": stack for name, experts in modules for own, stack in stacks_of(experts).items()}
 

@@ -5,15 +5,14 @@ A scaling is held as overrides of the base's config: what `from_pretrained` take
 """
 
 import math
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeVar, cast
 
 from ftrun.errors import UserError
 from ftrun.settings import Settings
 from ftrun.storage.files import read_object
-
-Json = dict[str, Any]
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 OVERRIDES = "config_overrides.json"  # beside an adapter, which has no config of its own
@@ -22,6 +21,17 @@ UNSCALABLE = {
     "longrope": "has factors that were searched for one context",
     "proportional": "is served without its factor",
 }
+
+
+class Overrides(TypedDict, total=False):
+    """Empty for no scaling. A wrapper's are all under `text_config`."""
+
+    max_position_embeddings: int
+    rope_parameters: Any  # transformers' own: one set, or one for each kind of layer
+    text_config: "Overrides"
+
+
+Sections = TypeVar("Sections", bound=Mapping[str, Any])
 
 
 def context_length(config: Any) -> int | None:
@@ -34,7 +44,7 @@ def context_length(config: Any) -> int | None:
     return length
 
 
-def far_reaching(parameters: Json) -> list[Json]:
+def far_reaching(parameters: Any) -> list[dict[str, Any]]:
     """Where each kind of layer has its own parameters, a sliding window's are left out: it does not grow."""
     if "rope_type" in parameters:
         return [parameters]
@@ -63,13 +73,13 @@ def why_not_scaled(config: Any, asked: str | None = None) -> str | None:
     return None
 
 
-def overrides_for(config: Any, factor: float, asked: str | None) -> Json:
+def overrides_for(config: Any, factor: float, asked: str | None) -> Overrides:
     if reason := why_not_scaled(config, asked):
         raise UserError(f"--rope-scaling cannot work: {config.name_or_path} {reason}.")
     return unchecked_overrides(config, factor, asked)
 
 
-def kind_of(overrides: Json) -> str | None:
+def kind_of(overrides: Overrides) -> str | None:
     return far_reaching(text_of(overrides)["rope_parameters"])[0]["rope_type"] if overrides else None
 
 
@@ -84,7 +94,7 @@ def capped_notes(config: Any, settings: Settings) -> list[str]:
     return [f"MAX_SEQ_LEN is capped at {context:,}, the model's context. {advice}"]
 
 
-def unchecked_overrides(config: Any, factor: float, asked: str | None) -> Json:
+def unchecked_overrides(config: Any, factor: float, asked: str | None) -> Overrides:
     text, context = config.get_text_config(), context_length(config)
     assert context
     longer, parameters = math.ceil(context * factor), deepcopy(text.rope_parameters)
@@ -95,30 +105,30 @@ def unchecked_overrides(config: Any, factor: float, asked: str | None) -> Json:
                 one["original_max_position_embeddings"] = context
         own_factor = one["factor"] or context / one["original_max_position_embeddings"]
         one |= {"factor": own_factor * longer / context, "type": one["rope_type"]}  # older servers read only "type"
-    overrides = {"max_position_embeddings": longer, "rope_parameters": parameters}
+    overrides: Overrides = {"max_position_embeddings": longer, "rope_parameters": parameters}
     return overrides if text is config else {"text_config": overrides}
 
 
-def text_of(config: Json) -> Json:
+def text_of(config: Sections) -> Sections:
     return config.get("text_config") or config
 
 
-def positions_of(config: Any) -> Json:
+def positions_of(config: Any) -> Overrides:
     """All that a scaling changes, in the form of its overrides' text."""
     text = config.get_text_config()
-    return {key: getattr(text, key, None) for key in ("max_position_embeddings", "rope_parameters")}
+    return cast(Overrides, {key: getattr(text, key, None) for key in ("max_position_embeddings", "rope_parameters")})
 
 
-def with_overrides(config: Any, overrides: Json) -> Any:
+def with_overrides(config: Any, overrides: Overrides) -> Any:
     config.get_text_config().update(deepcopy(text_of(overrides)))
     return config
 
 
-def overrides_beside(adapter: Path | None) -> Json:
+def overrides_beside(adapter: Path | None) -> Overrides:
     """Those that an adapter was trained with."""
     if not (adapter and (adapter / OVERRIDES).is_file()):
         return {}
     overrides = read_object(adapter / OVERRIDES)
     if not isinstance(text := text_of(overrides), dict) or not isinstance(text.get("rope_parameters"), dict):
         raise UserError(f"{adapter / OVERRIDES} has no rope_parameters. Copy the adapter again, whole.")
-    return overrides
+    return cast(Overrides, overrides)

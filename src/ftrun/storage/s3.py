@@ -11,9 +11,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import urlsplit
 
 from aiohttp import ClientError as TransportError
@@ -176,7 +177,13 @@ def _send(method: str, uri: str, data: bytes, **options: Any) -> str:
     return _call(method, uri, Body=data, ContentMD5=md5, timeout=timeout, **options).get("ETag")
 
 
-def list_objects(uri: str) -> dict[str, dict[str, Any]]:
+class Listed(TypedDict):
+    size: int
+    ETag: NotRequired[str]
+    LastModified: NotRequired[datetime]
+
+
+def list_objects(uri: str) -> dict[str, Listed]:
     """The objects under a prefix, by relative name."""
     prefix = uri.removeprefix("s3://").rstrip("/") + "/"
     with explained(uri):

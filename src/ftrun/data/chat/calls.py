@@ -68,6 +68,7 @@ def chained(messages: list[Message]) -> list[tuple[int, Message]]:
         for call, result in zip(calls, results, strict=True):
             chain += [(index, message | {"tool_calls": [call]}), (result, messages[result])]
             # The turn's words and reasoning come once, with its first call.
-            message = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": ""}
+            message = message | {"content": ""}
+            message.pop("reasoning_content", None)
         index = first + len(results)
     return chain

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, Required, TypedDict, cast
 
 from ftrun.data.chat.loss_marks import Untrained, wants_loss
 from ftrun.data.chat.parts import REASONINGS, Part, call_of, parts_of, unless_data, words_of
@@ -11,7 +11,6 @@ from ftrun.data.preferences import refuse_candidates
 from ftrun.data.readers.rows import BadRow, key_name, parse_json
 from ftrun.data.unused import account_for
 
-Message = dict[str, Any]
 Tools = list[dict[str, Any]]  # JSON schemas
 
 CALLING_ROLES = ("function_call", "tool_call")
@@ -26,6 +25,29 @@ CONTENTS = ("content", "value", "text", "parts", "refusal")
 CALLS = ("tool_calls", "function_call", "tool_call")
 # One object for a whole exchange, as in ms-swift and XTuner.
 PAIR_PROMPTS, PAIR_REPLIES = ("human", "user", "input"), ("assistant", "gpt", "output")
+
+
+class Function(TypedDict):
+    name: str
+    arguments: Any  # an object, or its JSON for a template that wants text
+
+
+class ToolCall(TypedDict, total=False):
+    id: str
+    type: str
+    function: Required[Function]
+
+
+class Message(TypedDict, total=False):
+    role: Required[str]
+    content: str
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    name: str  # the speaker's, or that of the tool that answers
+    tool_call_id: str
+    tools: Tools  # until the row takes them
+    weight: int  # 0 for a reply with no loss
+    untrained: Untrained
 
 
 @dataclass
@@ -47,7 +69,7 @@ class Turn:
             message["reasoning_content"] = reasoning
         if tools := self.values("tools"):
             message["tools"] = tools  # The row takes them from here.
-        message |= self.names
+        message |= cast(Message, self.names)
         wishes = {part.trained for part in self.parts if part.kind == "call" or str(part.value).strip()}
         if self.role != "assistant":
             if True in wishes:

@@ -2,7 +2,7 @@
 
 import re
 
-from ftrun.data.chat.messages import Message
+from ftrun.data.chat.messages import Message, ToolCall
 
 STAND_IN = re.compile(r"zQ(\d+)Qz")
 STAND_IN_TOOL = {
@@ -21,7 +21,9 @@ def stand_ins(*roles: str) -> list[Message]:
 
 def calling(*values: str) -> Message:
     """A turn that calls STAND_IN_TOOL once with each value."""
-    calls = [{"type": "function", "function": {"name": "probe", "arguments": {"key": value}}} for value in values]
+    calls: list[ToolCall] = [
+        {"type": "function", "function": {"name": "probe", "arguments": {"key": value}}} for value in values
+    ]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from typing import cast
 
 from ftrun.data.chat.messages import Message, Tools
 from ftrun.data.chat.probes import STAND_IN_TOOL, stand_ins
@@ -56,7 +57,5 @@ class Reasoning:
 def _under(key: str, message: Message) -> Message:
     if not (reasoning := message.get("reasoning_content")):
         return message
-    if key != AS_PART:
-        return message | {key: reasoning}
     parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
-    return message | {"content": parts}
+    return cast(Message, message | ({"content": parts} if key == AS_PART else {key: reasoning}))

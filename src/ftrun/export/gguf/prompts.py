@@ -34,7 +34,7 @@ GO_TEMPLATE = """\
 {{{{- end }}}}
 {{{{- end }}}}
 {{{{- if not $replied }}}}{cue}{{{{ end }}}}"""
-CONVERSATIONS = {
+CONVERSATIONS: dict[str, list[Message]] = {
     "a single question": stand_ins("user"),
     "a question with an input": [{"role": "user", "content": f"zQ0Qz{ALPACA_INPUT}zQ1Qz"}],
     "a system prompt": stand_ins("system", "user"),
