@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ftrun.console import size
 from ftrun.errors import UserError
 from ftrun.hardware import Hardware
+from ftrun.planning.host import checkpoint_bytes, export_bytes, host_bytes
 from ftrun.planning.layouts import Layout, global_batch_size, layouts
 from ftrun.planning.memory import PROCESS_BYTES, Estimate
 from ftrun.planning.model_shape import ModelShape, read_shape
@@ -108,7 +109,7 @@ def first_that_fits(shape: ModelShape, settings: Settings, hardware: Hardware, l
 
 def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
     shape, settings, strategy = estimate.shape, estimate.settings, estimate.strategy
-    host, free = estimate.host_bytes(), free_bytes(hardware, strategy)
+    host, free = host_bytes(estimate), free_bytes(hardware, strategy)
     notes = topology_notes(topology, settings, hardware) + sharing_notes(strategy.sequence_parallel, topology)
     if strategy.precision == "bf16" and not hardware.fast_bf16:
         notes.append(f"This {hardware.name} has no fast bf16, so --precision bf16 will be slow.")
@@ -133,8 +134,8 @@ def as_plan(estimate: Estimate, hardware: Hardware, topology: Topology) -> Plan:
         total_params=estimate.total,
         trainable_params=estimate.trainable,
         teacher_params=estimate.teacher.total if estimate.teacher else 0,
-        checkpoint_bytes=estimate.checkpoint_bytes(),
-        export_bytes=estimate.export_bytes(),
+        checkpoint_bytes=checkpoint_bytes(estimate),
+        export_bytes=export_bytes(estimate),
         room_to_reload=2 * reloaded + PROCESS_BYTES["cpu"] <= (hardware.host_bytes or 0),
         notes=notes,
         layers=len(shape.layers),

@@ -1,4 +1,4 @@
-"""Peak memory of one rank, and what a run needs of the host and the disk.
+"""Peak memory of one rank.
 
 It follows what `ftrun.training` holds, tensor by tensor. benchmarks/memory.py compares the two.
 """
@@ -12,7 +12,7 @@ from ftrun.planning.long_rows import LayerInPieces
 from ftrun.planning.mixer_shape import padding_factor
 from ftrun.planning.model_shape import BlockShape, ModelShape
 from ftrun.planning.optimizer_state import moment_bytes
-from ftrun.planning.pinned import fsdp_shards, in_whole_pages, pinned_excess, rounding
+from ftrun.planning.pinned import in_whole_pages
 from ftrun.planning.plan import Precision
 from ftrun.planning.profiles import reshards
 from ftrun.planning.topology import SHARDED
@@ -341,28 +341,3 @@ class Estimate:
 
     def peak(self) -> int:
         return sum(self.device_parts().values())
-
-    def host_bytes(self) -> int:
-        """The fullest node's RAM. Mapped weight files do not count: the kernel drops their pages at need."""
-        shape, ranks = self.shape, self.strategy.ranks // self.strategy.nodes
-        each = PROCESS_BYTES[self.strategy.device] + (self.on_cpu or self.offloaded) * sum(self.state().values())
-        if self.offloaded and self.zero:
-            each += pinned_excess(shape, self.trained_in, self.shards, self.compute, ZERO_SUB_GROUP)
-        pinning = 0.0
-        if self.offloaded and self.fsdp:
-            pinned = [shard for block in shape.blocks for shard in fsdp_shards(self, block)]
-            each += sum(rounding(size) * (1 + trained) for size, trained in pinned)  # a gradient is pinned too
-            pinning = ranks * max(size for size, _ in pinned)  # a shard is copied twice on its way
-        each += self.offloaded_inputs()
-        # Each rank reads a layer's experts, and makes a copy of them as it fuses or dequantises them.
-        models = [shape, self.frozen_model.shape] if self.frozen_model else [shape]
-        fused = ranks * 2 * max(one.stored_bytes * block.expert_params for one in models for block in one.blocks)
-        gathered = self.trainable * (shape.stored_bytes if self.full else 4)
-        return int(max(ranks * each + max(fused, gathered, pinning), ranks * self.peak() * self.on_cpu))
-
-    def checkpoint_bytes(self) -> int:
-        return int(4 * self.trainable + self.moments)
-
-    def export_bytes(self) -> int:
-        base = self.shape.params * self.shape.stored_bytes * (self.settings.save_mode != "adapter")
-        return base + 4 * self.trainable * self.settings.uses_adapter

@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from ftrun.hardware import Hardware
+from ftrun.planning.host import host_bytes
 from ftrun.planning.layouts import layouts
 from ftrun.planning.memory import Estimate, Strategy
 from ftrun.planning.model_shape import ModelShape, read_shape
@@ -35,7 +36,7 @@ def cheaper(plan: Plan, settings: Settings, longest: int) -> Plan | None:
         estimate = Estimate(shape, settings, strategy)
         # The estimate has just been wrong, so the peak may well lie in the layers.
         saves = estimate.peak() < failed.peak() or sum(estimate.in_the_layers()) < sum(failed.in_the_layers())
-        if saves and (plan.free_host_bytes is None or estimate.host_bytes() <= plan.free_host_bytes):
+        if saves and (plan.free_host_bytes is None or host_bytes(estimate) <= plan.free_host_bytes):
             return with_strategy(plan, estimate)
     return None
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ftrun.hardware import Hardware
+from ftrun.planning.host import host_bytes
 from ftrun.planning.layouts import Layout, global_batch_size
 from ftrun.planning.memory import Estimate, Strategy
 from ftrun.planning.model_shape import ModelShape
@@ -69,7 +70,7 @@ def fastest(shape: ModelShape, settings: Settings, hardware: Hardware, layout: L
 
     def has_room(option: Strategy) -> bool:
         estimate = Estimate(shape, settings, option)
-        if option.offload_activations and estimate.host_bytes() > COMFORTABLE * (hardware.host_bytes or math.inf):
+        if option.offload_activations and host_bytes(estimate) > COMFORTABLE * (hardware.host_bytes or math.inf):
             return False
         return estimate.peak() <= COMFORTABLE * free_bytes(hardware, option)
 
@@ -164,7 +165,7 @@ def free_bytes(hardware: Hardware, strategy: Strategy) -> int:
 def fullness(estimate: Estimate, hardware: Hardware) -> float:
     """The share that it takes of the device's free memory, or of the host's if that is more."""
     on_device = estimate.peak() / max(free_bytes(hardware, estimate.strategy), 1)
-    on_host = 0 if hardware.host_bytes is None else estimate.host_bytes() / max(hardware.host_bytes, 1)
+    on_host = 0 if hardware.host_bytes is None else host_bytes(estimate) / max(hardware.host_bytes, 1)
     return max(on_device, on_host)
 
 
@@ -189,5 +190,5 @@ def plan_fields(estimate: Estimate) -> Mapping[str, Any]:
         "cuda_graphs": strategy.cuda_graphs,
         "memory": parts,
         "peak_bytes_per_device": sum(parts.values()),
-        "host_bytes_per_node": estimate.host_bytes(),
+        "host_bytes_per_node": host_bytes(estimate),
     }

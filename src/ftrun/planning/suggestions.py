@@ -9,6 +9,7 @@ from itertools import chain
 from ftrun.console import counted, size
 from ftrun.errors import UserError
 from ftrun.hardware import Hardware
+from ftrun.planning.host import host_bytes
 from ftrun.planning.layouts import layouts
 from ftrun.planning.memory import Estimate
 from ftrun.planning.model_shape import ModelShape, read_shape
@@ -119,7 +120,7 @@ def other_maths(plan: Plan, run: Candidate) -> Iterator[tuple[str, Candidate]]:
 
 def more_ram(run: Candidate) -> list[str]:
     enough = replace(run, hardware=replace(run.hardware, host_bytes=None))
-    least = min((estimate.host_bytes() for estimate in enough.fitting()), default=0)
+    least = min((host_bytes(estimate) for estimate in enough.fitting()), default=0)
     return [f"{size(least)} of free RAM a node"] if least else []
 
 
