@@ -57,5 +57,7 @@ class Reasoning:
 def _under(key: str, message: Message) -> Message:
     if not (reasoning := message.get("reasoning_content")):
         return message
+    if key != AS_PART:
+        return cast(Message, message | {key: reasoning})
     parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
-    return cast(Message, message | ({"content": parts} if key == AS_PART else {key: reasoning}))
+    return cast(Message, message | {"content": parts})
