@@ -31,10 +31,11 @@ wait $!
 """
 JOIN = """
 from ftrun.ranks.group import joined
-from ftrun.ranks.rank import Rank
+from ftrun.ranks.rank import Rank, end_process
 from ftrun.settings import Settings
 with joined(Rank(), Settings(collective_timeout=20), "cpu") as group:
-    print("ranks:", group.gather(group.rank))
+    print(f"ranks: {group.gather(group.rank)}", flush=True)  # in one piece, as the ranks share a pipe
+end_process(0)  # as a worker does: gloo's threads can abort Python's own shutdown
 """
 
 
