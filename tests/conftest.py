@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ftrun.model import hub_kernels
+from ftrun.settings.flags import collect_garbage_seldom
 from ftrun.settings.sources import without_settings
 from support import tiny
 from support.runs import workers
@@ -15,6 +16,7 @@ from support.runs import workers
 os.environ["OMP_NUM_THREADS"] = "1"
 # Tests build models in their own processes too, and on a GPU transformers would fetch kernels for them.
 hub_kernels.choose(False)
+collect_garbage_seldom()
 pytest_plugins = ["support.s3_server"]
 
 

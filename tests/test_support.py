@@ -2,12 +2,14 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from support.command import ftrun, run
-from support.runs import workers
+from support.forks import fork
+from support.runs import launched, workers
 
 PLANTING = """
 import json, os, runpy
@@ -37,7 +39,14 @@ def test_a_fault_that_does_not_do_as_planted_fails_its_test(tmp_path, pytestconf
     assert "a planted fault never fired" in said and "a planted fault fired" in said
 
 
-@pytest.mark.parametrize("start", [workers, lambda **settings: ftrun("train", **settings)], ids=["workers", "ftrun"])
+@pytest.mark.parametrize("start", [workers, launched, partial(ftrun, "train")], ids=["workers", "launched", "ftrun"])
 def test_a_run_that_names_no_precision_is_refused(start, tmp_path):
     with pytest.raises(AssertionError, match="name its precision"):
         start(model_dir=tmp_path / "none", output_dir=tmp_path)
+
+
+@pytest.mark.launch
+def test_a_fork_has_its_imports_done():
+    process = fork(exec, "import sys; sys.exit('support.warm' not in sys.modules)")
+    process.join(300)
+    assert process.exitcode == 0

@@ -1,6 +1,5 @@
 """S3 goes down, or silent, while a run saves."""
 
-import multiprocessing
 import os
 import re
 import shlex
@@ -17,7 +16,8 @@ from ftrun.launching.command import free_port
 from ftrun.ranks.group import Group
 from ftrun.training import uploader
 from support.command import flags
-from support.runs import PRELOADED, assert_engine, assert_same_run, faults, run_rank, wait_until, workers
+from support.forks import fork
+from support.runs import assert_engine, assert_same_run, faults, run_rank, wait_until, workers
 
 ONE_TRY = {"AWS_MAX_ATTEMPTS": "1"}
 
@@ -81,15 +81,11 @@ def two_nodes(tmp_path, settings, planted, caches):
     """One rank a node, each with a disk of its own."""
     environment = os.environ | ONE_TRY | planted | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    context, log = multiprocessing.get_context("forkserver"), tmp_path / f"log-{caches}"
-    context.set_forkserver_preload(PRELOADED)
+    log = tmp_path / f"log-{caches}"
     ranks = [
-        context.Process(target=run_rank, args=(rank, environment, flags(**settings, cache_dir=tmp_path / name), log))
+        fork(run_rank, rank, environment, flags(**settings, cache_dir=tmp_path / name), log, daemon=True)
         for rank, name in enumerate(caches)
     ]
-    for rank in ranks:
-        rank.daemon = True
-        rank.start()
     wait_until(lambda: not any(rank.is_alive() for rank in ranks))
     return [rank.exitcode for rank in ranks], log.read_text()
 

@@ -1,14 +1,13 @@
 """8-bit AdamW against bitsandbytes' own optimizer, which steps whole tensors in one process."""
 
-import multiprocessing
-
 import pytest
 import torch
 from bitsandbytes.optim import AdamW8bit
 
 from support import cut_blocks
+from support.forks import fork
 from support.reference import assert_matches, plain_loop
-from support.runs import PRELOADED, assert_engine, faults, record_of, workers
+from support.runs import assert_engine, faults, record_of, workers
 
 pytestmark = pytest.mark.launch
 # With three ranks, blocks are cut.
@@ -16,11 +15,7 @@ RING = [("single", 1), ("fsdp", 3), ("zero2", 3), ("zero3", 2), ("ddp", 2), ("fs
 
 
 def test_from_the_same_gradients_ranks_make_the_librarys_unsharded_state(tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    ranks = [context.Process(target=cut_blocks.run_rank, args=(rank, tmp_path), daemon=True) for rank in range(3)]
-    for rank in ranks:
-        rank.start()
+    ranks = [fork(cut_blocks.run_rank, rank, tmp_path, daemon=True) for rank in range(3)]
     weights = cut_blocks.drawn(0)
     library = AdamW8bit(weights.values(), **cut_blocks.OPTIONS)
     for step in range(1, cut_blocks.STEPS + 1):

@@ -7,6 +7,7 @@ from ftrun.storage.files import read_json
 from support import tiny
 from support.command import ftrun
 from support.exports import load
+from support.runs import launched
 
 pytestmark = pytest.mark.launch
 
@@ -29,7 +30,7 @@ def test_wrong_keys_fail_before_the_first_step(minio, settings, tmp_path):
 def test_from_a_base_on_s3_to_an_output_on_s3(s3, settings, tmp_path):
     s3.fs.put(f"{settings['model_dir']}/", f"{s3.uri}/base", recursive=True)
     places = {"model_dir": f"{s3.uri}/base", "output_dir": f"{s3.uri}/out"}
-    ftrun("train", add_tokens="<|note|>", **settings | places)
+    launched(add_tokens="<|note|>", **settings | places)
     assert verify(f"{s3.uri}/out") == []
     fetched = tmp_path / "fetched"
     s3.fs.get(f"{s3.uri}/out/", str(fetched), recursive=True)

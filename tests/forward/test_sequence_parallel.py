@@ -1,7 +1,6 @@
 """Rows that real ranks share, against the stock model on each example alone."""
 
 import json
-import multiprocessing
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from forward.sharing_ranks import MODELS, OTHERS, RANKS, ROWS, compare_all
 
 from support import tiny
 from support.families import LARGE, make_family
-from support.runs import PRELOADED
+from support.forks import fork_context
 from support.scoring import SHARING
 
 pytestmark = pytest.mark.launch
@@ -24,8 +23,7 @@ def found(tmp_path_factory):
             tiny.make_model(folder / name, OTHERS[name][0], **LARGE | OTHERS[name][1])
         else:
             make_family(folder / name, name)
-    multiprocessing.get_context("forkserver").set_forkserver_preload(PRELOADED)
-    torch.multiprocessing.start_processes(compare_all, (folder,), RANKS, start_method="forkserver")
+    torch.multiprocessing.start_processes(compare_all, (folder,), RANKS, start_method=fork_context().get_start_method())
     return {key: value for file in folder.glob("found-*") for key, value in json.loads(file.read_text()).items()}
 
 

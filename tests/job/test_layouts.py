@@ -16,9 +16,9 @@ from ftrun.publishing.manifest import JOURNAL, MANIFEST
 from ftrun.settings.flags import settings_from
 from ftrun.storage.stores import store_at
 from support import tiny
-from support.command import flags, ftrun
+from support.command import flags
 from support.outputs import write_files
-from support.runs import assert_same_run, faults, record_of, workers
+from support.runs import assert_same_run, faults, launched, record_of, workers
 from support.s3_server import ACCESS_KEY, SECRET_KEY
 
 FINISHED = Path(__file__).parents[1] / "stored/release-0.1.0/finished"
@@ -72,7 +72,7 @@ def test_thousands_of_data_files_train_and_the_printed_command_still_fits(lora, 
     files = tiny.write_one_row_each(tmp_path / "data", 2000)
     (config := tmp_path / "run.yaml").write_text(f"dataset_dir: {json.dumps(files)}")
     settings = {name: value for name, value in lora.items() if name != "dataset_dir"}
-    said = ftrun("train", config, **settings, max_steps=2, output_dir=tmp_path / "out").stdout
+    said = launched(config, **settings, max_steps=2, output_dir=tmp_path / "out").stdout
     assert record_of(tmp_path / "out")["data"]["rows"] == 2000
     command = shlex.split(said.partition("Command: ")[2].partition("\n")[0])
     pasted = settings_from(build_parser().parse_args(["train", *command[command.index("ftrun.worker") + 1 :]]))

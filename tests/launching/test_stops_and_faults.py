@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from ftrun.launching.launcher import is_alive
-from support.command import FTRUN, flags, ftrun, run
-from support.runs import assert_engine, assert_same_run, faults, metrics_of, record_of, wait_until, workers
+from support.command import FTRUN, flags, run
+from support.runs import assert_engine, assert_same_run, faults, launched, metrics_of, record_of, wait_until, workers
 
 pytestmark = pytest.mark.launch
 TWO = {"profile": "fsdp", "num_processes": 2}
@@ -73,7 +73,7 @@ def test_a_signal_saves_and_exits_75(lora, unbroken, tmp_path, number, layout, s
 
 def test_a_signal_to_one_rank_stops_them_all(lora, tmp_path):
     planted = faults({"at": "step", "step": 2, "rank": 1, "signal": "SIGUSR1 SIGUSR1"})
-    result = ftrun("train", expect=75, env=planted, **lora, **TWO, output_dir=tmp_path)
+    result = launched(expect=75, env=planted, **lora, **TWO, output_dir=tmp_path)
     assert "Stopped by SIGUSR1 after step 2 of 6" in result.output
     assert_layout(tmp_path, TWO)
     assert (tmp_path / "checkpoints/step-00000002/complete.json").exists()
@@ -143,7 +143,7 @@ def test_the_run_restarts_after_running_out_of_memory_and_after_a_dead_rank(lora
         {"at": "step", "step": 6, "rank": 1, "signal": "SIGKILL", "once": tmp_path / "killed"},
     )
     settings = {name: value for name, value in lora.items() if name != "micro_batch_tokens"} | TWO
-    result = ftrun("train", env=planted, **settings, max_restarts=1, output_dir=(output := tmp_path / "out"))
+    result = launched(env=planted, **settings, max_restarts=1, output_dir=(output := tmp_path / "out"))
     shrunk, _, restarted = result.stderr.partition("The result is the same.")
     assert "rank 1 ran out of memory" in shrunk
     # Shrinking the micro-batches has not used up the one restart.
@@ -165,7 +165,7 @@ def test_the_run_restarts_after_running_out_of_memory_and_after_a_dead_rank(lora
 )
 def test_a_hung_rank_ends_the_run(lora, tmp_path, layout, fault, message):
     planted = faults({"at": "step", "step": 2, "touch": tmp_path / "pid", "rank": 0} | fault)
-    result = ftrun("train", expect=1, env=planted, **lora, **layout, collective_timeout=10, output_dir=tmp_path / "o")
+    result = launched(expect=1, env=planted, **lora, **layout, collective_timeout=10, output_dir=tmp_path / "o")
     assert message in result.output.partition("error:")[2]
     assert_layout(tmp_path / "o", layout)
     pid = int((tmp_path / "pid").read_text())

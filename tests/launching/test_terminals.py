@@ -81,10 +81,9 @@ def test_a_live_bar_a_closed_terminal_and_then_a_closed_pipe(lora, unbroken, tmp
     environment = {name: value for name, value in os.environ.items() if name != "COLUMNS"} | {"TERM": "xterm"}
     window, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    # As its controlling terminal, so that the kernel sends the hang-up.
-    process = subprocess.Popen(
-        ["setsid", "--ctty", *command], env=environment | held, stdin=terminal, stdout=terminal, stderr=terminal
-    )
+    # As its controlling terminal, so that the kernel sends the hang-up. Under nohup it would inherit ignoring that.
+    attached = ["env", "--default-signal=HUP", "setsid", "--ctty", *command]
+    process = subprocess.Popen(attached, env=environment | held, stdin=terminal, stdout=terminal, stderr=terminal)
     os.close(terminal)
     screen = bytearray()
 

@@ -1,6 +1,5 @@
 """Two nodes on loopback with no scheduler. Each has a working folder and a cache of its own."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -13,7 +12,8 @@ from ftrun import publishing
 from ftrun.launching.command import free_port
 from support import tiny
 from support.command import FTRUN, flags
-from support.runs import PRELOADED, assert_engine, assert_same_run, faults, record_of, run_rank, wait_until, workers
+from support.forks import fork
+from support.runs import assert_engine, assert_same_run, faults, record_of, run_rank, wait_until, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.launch]
 
@@ -134,14 +134,11 @@ def refusal(common, port, tmp_path):
     def refused(**differences):
         environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
         first = common | {"dataset_dir": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), "output_dir": tmp_path / "a"}
-        context, log = multiprocessing.get_context("forkserver"), tmp_path / "log"
-        context.set_forkserver_preload(PRELOADED)
+        log = tmp_path / "log"
         ranks = [
-            context.Process(target=run_rank, args=(rank, environment, flags(**settings), log), daemon=True)
+            fork(run_rank, rank, environment, flags(**settings), log, daemon=True)
             for rank, settings in enumerate([first, first | differences])
         ]
-        for rank in ranks:
-            rank.start()
         wait_until(lambda: not any(rank.is_alive() for rank in ranks))
         assert [rank.exitcode for rank in ranks] == [2, 2], log.read_text()
         assert not (tmp_path / "a/run/metrics.jsonl").exists()

@@ -1,8 +1,6 @@
 """Starts runs, makes them misbehave, and reads what they left."""
 
-import gc
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -13,11 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from support.command import flags, require_precision, unscored
+from support.forks import fork
 from support.planted import FAULTS
 from support.planted import faults as faults
 
-PRELOADED = ["ftrun.worker", "ftrun.job.arrival", "ftrun.training.session", "ftrun.engines.zero", "ftrun.report"]
-PRELOADED += ["ftrun.storage.s3", "transformers.models.llama.modeling_llama", "support.runs"]
 ENGINES = {"single": "none", "ddp": "ddp", "fsdp": "fsdp", "zero3": "deepspeed", "zero3_offload": "deepspeed"}
 ENGINES |= {"zero2": "deepspeed", "fsdp_offload": "fsdp"}
 
@@ -80,24 +77,17 @@ def wait_until(condition, seconds=300):
 
 def workers(ranks=1, *, expect=0, env=None, **settings):
     """Run `ftrun.worker` on real ranks and engines, as torchrun would, but forked from a process that has
-    already imported the libraries. That takes a run from 20 s to 2, which is what makes wide matrices affordable.
+    already imported the libraries. That takes a tenth of the time, which is what makes wide matrices affordable.
     """
     from ftrun.launching.command import free_port
 
     require_precision(settings)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
     environment = os.environ | (env or {})
     if settings.get("profile", "single") != "single" or ranks > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     with tempfile.NamedTemporaryFile("r") as log:
-        processes = [
-            context.Process(target=run_rank, args=(rank, environment, flags(**unscored(settings)), log.name))
-            for rank in range(ranks)
-        ]
-        for process in processes:
-            process.start()
+        processes = [fork(run_rank, rank, environment, flags(**unscored(settings)), log.name) for rank in range(ranks)]
         try:
             wait_until(lambda: not any(process.is_alive() for process in processes))
         finally:
@@ -109,24 +99,51 @@ def workers(ranks=1, *, expect=0, env=None, **settings):
 
 
 def run_rank(rank, environment, arguments, log):
+    from ftrun import worker
+    from ftrun.ranks.rank import end_process
+
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if "WORLD_SIZE" in environment else {}
+    settle_in(environment | place, log, log)
+    end_process(worker.main(arguments))
+
+
+def launched(*arguments, expect=0, env=None, **settings):
+    """`ftrun train` with its real launcher and newly started ranks. Only the command's own process is forked.
+
+    A test of what that process imports, inherits or does on a signal needs `support.command.ftrun`.
+    """
+    require_precision(settings)
+    words = ["train", *map(str, arguments), *flags(**unscored(settings))]
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        process = fork(run_command, os.environ | (env or {}), words, stdout.name, stderr.name)
+        process.join(600)
+        process.kill()
+        result = SimpleNamespace(stdout=stdout.read(), stderr=stderr.read())
+    result.output = result.stdout + result.stderr
+    assert process.exitcode == expect, f"exit {process.exitcode}\n{result.output}"
+    return result
+
+
+def run_command(environment, arguments, stdout, stderr):
+    from ftrun.cli import main
+
+    settle_in(environment, stdout, stderr)
+    sys.exit(main(arguments))
+
+
+def settle_in(environment, stdout, stderr):
+    """Gives a forked process what a new one would have been started with."""
     import runpy
 
     import torch
 
-    from ftrun import worker
-    from ftrun.ranks.rank import end_process
-
     os.environ.clear()
     os.environ.update(environment)
-    if "WORLD_SIZE" in environment:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
-    gc.freeze()  # as the worker does after its imports; DeepSpeed collects many times as it starts
-    with Path(log).open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor, path in ((1, stdout), (2, stderr)):
+        with Path(path).open("a") as file:
+            os.dup2(file.fileno(), descriptor)
     if "TEST_FAULTS" in environment:
         planted = runpy.run_path(str(FAULTS / "sitecustomize.py"))
         for name in {place[0] for place in planted["PLACES"].values()} & sys.modules.keys():
             planted["install"](sys.modules[name])
-    end_process(worker.main(arguments))

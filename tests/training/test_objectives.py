@@ -10,11 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support import tiny
-from support.command import ftrun
 from support.compiled import QUICK
 from support.objectives import PlainObjective, make_pairs, make_verdicts, rows_in
 from support.reference import assert_matches, plain_loop
-from support.runs import assert_engine, assert_same_run, faults, metrics_of, record_of, workers
+from support.runs import assert_engine, assert_same_run, faults, launched, metrics_of, record_of, workers
 
 pytestmark = pytest.mark.launch
 OBJECTIVES = ("dpo", "orpo", "simpo", "kto", "distill")
@@ -140,7 +139,7 @@ def test_another_reference_is_scored_once_and_is_gone_before_training(
 ):
     options, cache = {"reference_dir": other_model}, tmp_path / "cache"
     settings = settings_for("dpo", "lora", **options) | {"cache_dir": cache}
-    first = ftrun("train", **settings, profile="zero3", num_processes=2, output_dir=tmp_path / "first")
+    first = launched(**settings, profile="zero3", num_processes=2, output_dir=tmp_path / "first")
     assert f"Loading {other_model}" in first.output and "Scoring 22 pairs with the reference." in first.output
     assert_engine(tmp_path / "first", "zero3", 2)
     assert_matches(tmp_path / "first", expected_for("dpo", "lora", **options)[0])
@@ -153,7 +152,7 @@ def test_another_reference_is_scored_once_and_is_gone_before_training(
 
 def test_the_reference_pass_stops_and_goes_on_with_another_cache(settings_for, expected_for, tmp_path):
     settings, output = settings_for("dpo"), tmp_path / "output"
-    first = ftrun("train", **settings, output_dir=output, cache_dir=tmp_path / "one", time_budget=1, expect=75)
+    first = launched(**settings, output_dir=output, cache_dir=tmp_path / "one", time_budget=1, expect=75)
     assert "Stopped by the time budget with 5 of 22 scored" in first.output
     second = workers(2, **settings, profile="ddp", output_dir=output, cache_dir=tmp_path / "two")
     assert "Scoring 17 pairs with the reference; the rest is cached." in second.output
@@ -180,7 +179,7 @@ def test_dropout_is_off_unless_asked_for(settings_for, tmp_path):
     assert column(tmp_path / "off", "loss") == pytest.approx([math.log(2)], abs=1e-6)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "off").config.resid_pdrop == 0.2
 
-    ftrun("train", **settings, model_dropout=True, lora_dropout=0.05, output_dir=tmp_path / "on")
+    launched(**settings, model_dropout=True, lora_dropout=0.05, output_dir=tmp_path / "on")
     assert record_of(tmp_path / "on")["identity"]["lora_dropout"] == 0.05
     assert column(tmp_path / "on", "loss") != pytest.approx([math.log(2)], abs=1e-4)
 
@@ -225,6 +224,6 @@ def test_compiled_runs_match_too(settings_for, expected_for, tmp_path, objective
 def test_a_run_of_pairs_goes_on_after_running_out_of_memory(settings_for, expected_for, tmp_path):
     settings = {name: value for name, value in settings_for("dpo").items() if name != "micro_batch_tokens"}
     short = faults({"at": "step", "step": 4, "fail": "out_of_memory", "once": tmp_path / "once"})
-    result = ftrun("train", **settings, output_dir=(output := tmp_path / "output"), env=short)
+    result = launched(**settings, output_dir=(output := tmp_path / "output"), env=short)
     assert "ran out of memory" in result.output and "scores are cached" in result.output
     assert_matches(output, expected_for("dpo", "lora")[0])

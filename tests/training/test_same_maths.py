@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 
 from support.command import flags, ftrun, run
 from support.reference import assert_matches, plain_loop
-from support.runs import assert_engine, assert_same_run, faults, metrics_of, workers
+from support.runs import assert_engine, assert_same_run, faults, launched, metrics_of, workers
 
 pytestmark = pytest.mark.launch
 ROOT = Path(__file__).parents[2]
@@ -30,9 +31,8 @@ def references(in_order):
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("profile", RANKS)
 def test_every_profile_matches_the_plain_loop(in_order, references, tmp_path, profile, method):
-    result = ftrun(
-        "train", **in_order, method=method, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path
-    )
+    train = partial(ftrun, "train") if method == "full" else launched  # each profile once with nothing forked
+    result = train(**in_order, method=method, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path)
     assert f"Profile: {profile}\n" in result.stdout
     assert f"accelerate launch --config_file {ROOT}/accelerate_configs/{profile}.yaml" in result.stdout
     assert "Traceback" not in result.output and "\x1b" not in result.output
@@ -62,7 +62,7 @@ def test_the_comparison_notices_a_wrong_run(in_order, references, tmp_path):
 
 def test_qlora_agrees_between_its_profiles(job, tmp_path):
     for profile in ("single", "ddp", "fsdp"):
-        ftrun("train", **job, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path / profile)
+        launched(**job, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path / profile)
         assert_engine(tmp_path / profile, profile, RANKS[profile])
         assert_same_run(tmp_path / profile, tmp_path / "single", job["model_dir"])
     workers(**job, method="lora", output_dir=tmp_path / "lora")
@@ -120,7 +120,7 @@ def test_a_users_own_zero2_file_is_used(in_order, references, tmp_path):
     config = dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping", "train_batch_size"), "auto")
     zero = {"stage": 2, "allgather_bucket_size": "auto", "reduce_bucket_size": 5000.0, "overlap_comm": False}
     (file := tmp_path / "mine.json").write_text(json.dumps(config | {"zero_optimization": zero}))
-    result = ftrun("train", **in_order, method="full", profile=file, output_dir=tmp_path / "out")
+    result = launched(**in_order, method="full", profile=file, output_dir=tmp_path / "out")
     assert f"--deepspeed_config_file {file}" in result.stdout
     assert_engine(tmp_path / "out", "zero2", 2)
     assert_matches(tmp_path / "out", references["full"])
@@ -145,7 +145,7 @@ def test_rank_zero_alone_exports_and_may_take_longer_than_a_collective(job, s3, 
         {"at": "export", "rank": 1, "never": True},
     )
     settings = job | {"method": "lora", "profile": "fsdp", "num_processes": 2, "collective_timeout": 10}
-    ftrun("train", **settings, output_dir=f"{s3.uri}/model", work_dir=tmp_path, env=planted)
+    launched(**settings, output_dir=f"{s3.uri}/model", work_dir=tmp_path, env=planted)
     assert_engine(tmp_path, "fsdp", 2)
     ftrun("verify", f"{s3.uri}/model")
 

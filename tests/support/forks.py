@@ -1,0 +1,23 @@
+"""Processes forked from one that has already imported the libraries, which is most of a tiny run's work."""
+
+import multiprocessing
+from multiprocessing import forkserver
+from pathlib import Path
+
+import pytest
+
+
+def fork_context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.warm"])
+    # The server does not get this process's sys.path, and passes over what it cannot import without a word.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        forkserver.ensure_running()
+    return context
+
+
+def fork(target, *arguments, daemon=False):
+    process = fork_context().Process(target=target, args=arguments, daemon=daemon)
+    process.start()
+    return process
