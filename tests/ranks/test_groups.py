@@ -27,6 +27,8 @@ def test_deepspeeds_group_has_the_runs_timeout_and_the_plan_counts_what_it_pins(
     noted = observe(2, tmp_path, **settings)
     assert_engine(tmp_path / "out", "zero3_offload", 2)
     assert noted["timeouts"] == [777] * 3
+    # Its autotuner imports the first, and probing its extensions the second.
+    assert {"mlflow", "deepspeed.ops.op_builder.all_ops", "deepspeed"} & set(noted["modules"]) == {"deepspeed"}
 
     plan = make_plan(load_settings(**settings), parse_hardware("2xH100-80GB"))
     gathered, moments = 4 * plan.total_params, 8 * plan.total_params

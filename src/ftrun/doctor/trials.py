@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from ftrun.doctor.children import ANSWER
+from ftrun.engines.deepspeed_import import import_deepspeed
 from ftrun.model import hub_kernels
 from ftrun.ranks.network import BACKENDS, wait_for_all
 
@@ -84,11 +85,8 @@ def bitsandbytes() -> str:
 
 
 def deepspeed() -> str:
-    import deepspeed
-
+    deepspeed = import_deepspeed()
     device, model = local_device(), torch.nn.Linear(16, 16)
-    # As in training: DeepSpeed's optional CPU extension would need a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(join_ranks(device))
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)

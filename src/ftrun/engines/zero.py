@@ -5,14 +5,13 @@ import os
 from functools import cached_property
 from typing import Any
 
-import deepspeed
 import torch
-from deepspeed.utils import safe_get_full_fp32_param
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
 from ftrun.checkpoints.shards import WEIGHTS
+from ftrun.engines.deepspeed_import import import_deepspeed
 from ftrun.engines.engine import Engine
 from ftrun.engines.ranges import HeldRange
 from ftrun.model.adapters import trainable_parameters
@@ -21,6 +20,8 @@ from ftrun.planning.launcher_profile import deepspeed_config
 from ftrun.planning.plan import Plan
 from ftrun.ranks.mesh import Mesh
 from ftrun.settings import Settings
+
+deepspeed = import_deepspeed()
 
 
 class ZeroEngine(Engine):
@@ -36,9 +37,6 @@ class ZeroEngine(Engine):
             for parameter in trainable_parameters(model).values()
             if self.trainable_dtype not in (torch.float32, parameter.dtype)
         }
-        # On a CPU, DeepSpeed would compile an all-reduce that only its inference uses. That takes a minute
-        # and a compiler, and a kill meanwhile leaves a lock on which every later start waits for ever.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed("nccl" if plan.device == "cuda" else "gloo", auto_mpi_discovery=False)
         hidden_size = model.config.get_text_config().hidden_size
         self.config = deepspeed_config(settings, plan, hidden_size, os.environ)
@@ -79,7 +77,7 @@ class ZeroEngine(Engine):
             self.zero.loss_scale = loss_scale
 
     def whole(self, parameter: Any, dtype: torch.dtype) -> torch.Tensor:
-        return safe_get_full_fp32_param(parameter).to(dtype)
+        return deepspeed.utils.safe_get_full_fp32_param(parameter).to(dtype)
 
 
 class Zero2Engine(ZeroEngine):

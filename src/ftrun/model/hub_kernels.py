@@ -7,11 +7,11 @@ attention and RWKV theirs when a model is built, whatever it says. They all do w
 import logging
 import os
 import sys
-from importlib import import_module
 from typing import Any
 
 from ftrun import console
 from ftrun.errors import UserError
+from ftrun.model.optional_imports import import_without
 from ftrun.settings.types import TRUE_WORDS
 
 VARIABLE = "USE_HUB_KERNELS"
@@ -30,8 +30,9 @@ def choose(wanted: bool, *, runs_model: bool = True) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_not_about_kernels)
     if on or "transformers" in sys.modules:
-        # Once transformers has seen the package, it must stay importable.
-        _import_bitsandbytes_alone()
+        # Once transformers has seen the package, it must stay importable. bitsandbytes' kernel is for 4-bit inference
+        # on a CPU, which ftrun never uses.
+        import_without("bitsandbytes", hidden="kernels")
     else:
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
@@ -58,17 +59,6 @@ def require(skeleton: Any, device_type: str) -> None:
         raise UserError(f"--hub-kernels: the kernels could not be loaded: {reason}\n{advice}") from None
     if not kernels.get_loaded_kernels():
         raise UserError(f"--hub-kernels: transformers has none for this model on {device.type}.\nDrop --hub-kernels.")
-
-
-def _import_bitsandbytes_alone() -> None:
-    """Its kernel is for 4-bit inference on a CPU, which ftrun never uses."""
-    before = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update(before)
 
 
 def _not_about_kernels(record: logging.LogRecord) -> bool:
