@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from support import tiny
-from support.command import ftrun, run
-from support.runs import assert_engine, metrics_of, record_of
+from support.command import run
+from support.runs import assert_engine, launched, metrics_of, record_of
 
 pytestmark = pytest.mark.launch
 
@@ -92,11 +92,11 @@ def tracked(tiny_llama, tmp_path_factory):
         "wandb_entity": "a-team",
         "wandb_tags": "one,two",
     }
-    first = ftrun("train", env=env, max_steps=4, num_processes=2, **settings)
+    first = launched(env=env, max_steps=4, num_processes=2, **settings)
     assert_engine(output, "ddp", 2)
     first_steps = metrics_of(output)
     shutil.rmtree(output / "checkpoints" / "step-00000004")
-    second = ftrun("train", "--verbose", env=env, max_steps=6, num_processes=1, **settings)
+    second = launched("--verbose", env=env, max_steps=6, num_processes=1, **settings)
     return SimpleNamespace(
         folder=folder,
         output=output,

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,17 +27,19 @@ def references(in_order):
     return {method: plain_loop(in_order | {"method": method}) for method in ("full", "lora")}
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("profile", RANKS)
-def test_every_profile_matches_the_plain_loop(in_order, references, tmp_path, profile, method):
-    train = partial(ftrun, "train") if method == "full" else launched  # each profile once with nothing forked
-    result = train(**in_order, method=method, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path)
+def test_every_profile_matches_the_plain_loop(in_order, references, tmp_path, profile):
+    layout = {"profile": profile, "num_processes": RANKS[profile]}
+    result = ftrun("train", **in_order, **layout, method="full", output_dir=tmp_path / "full")
     assert f"Profile: {profile}\n" in result.stdout
     assert f"accelerate launch --config_file {ROOT}/accelerate_configs/{profile}.yaml" in result.stdout
-    assert "Traceback" not in result.output and "\x1b" not in result.output
-    assert_engine(tmp_path, profile, RANKS[profile])
-    assert_matches(tmp_path, references[method])
-    assert (tmp_path / "adapter/adapter_model.safetensors").exists() == (method == "lora")
+    # The launcher and its file are the same for every method, so the second needs only ranks.
+    adapted = workers(RANKS[profile], **in_order, **layout, method="lora", output_dir=tmp_path / "lora")
+    for method, said in {"full": result.output, "lora": adapted.output}.items():
+        assert "Traceback" not in said and "\x1b" not in said
+        assert_engine(tmp_path / method, profile, RANKS[profile])
+        assert_matches(tmp_path / method, references[method])
+        assert (tmp_path / method / "adapter/adapter_model.safetensors").exists() == (method == "lora")
 
 
 def test_the_job_holds_the_awkward_cases(in_order):
@@ -61,8 +62,10 @@ def test_the_comparison_notices_a_wrong_run(in_order, references, tmp_path):
 
 
 def test_qlora_agrees_between_its_profiles(job, tmp_path):
+    workers(**job, profile="single", output_dir=tmp_path / "single")
+    workers(2, **job, profile="ddp", output_dir=tmp_path / "ddp")
+    launched(**job, profile="fsdp", num_processes=2, output_dir=tmp_path / "fsdp")
     for profile in ("single", "ddp", "fsdp"):
-        launched(**job, profile=profile, num_processes=RANKS[profile], output_dir=tmp_path / profile)
         assert_engine(tmp_path / profile, profile, RANKS[profile])
         assert_same_run(tmp_path / profile, tmp_path / "single", job["model_dir"])
     workers(**job, method="lora", output_dir=tmp_path / "lora")
