@@ -1,6 +1,5 @@
 """S3 goes down, or silent, while a run saves."""
 
-import os
 import re
 import shlex
 import threading
@@ -12,12 +11,9 @@ import pytest
 from ftrun.checkpoints import store
 from ftrun.checkpoints.kept import Kept, is_news
 from ftrun.cli import main
-from ftrun.launching.command import free_port
 from ftrun.ranks.group import Group
 from ftrun.training import uploader
-from support.command import flags
-from support.forks import fork
-from support.runs import assert_engine, assert_same_run, faults, run_rank, wait_until, workers
+from support.runs import assert_engine, assert_same_run, faults, fork_ranks, wait_until, workers
 
 ONE_TRY = {"AWS_MAX_ATTEMPTS": "1"}
 
@@ -79,15 +75,9 @@ def test_training_outlasts_an_outage_and_a_stop_in_one_loses_nothing(lora, unbro
 
 def two_nodes(tmp_path, settings, planted, caches):
     """One rank a node, each with a disk of its own."""
-    environment = os.environ | ONE_TRY | planted | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    log = tmp_path / f"log-{caches}"
-    ranks = [
-        fork(run_rank, rank, environment, flags(**settings, cache_dir=tmp_path / name), log, daemon=True)
-        for rank, name in enumerate(caches)
-    ]
-    wait_until(lambda: not any(rank.is_alive() for rank in ranks))
-    return [rank.exitcode for rank in ranks], log.read_text()
+    each = [settings | {"cache_dir": tmp_path / name} for name in caches]
+    result = fork_ranks(each, nodes=2, expect=None, env=ONE_TRY | planted)
+    return result.codes, result.output
 
 
 @pytest.mark.launch

@@ -1,4 +1,4 @@
-"""Signals and failures, through the real command and the real launcher."""
+"""Signals and failures, in real ranks, launchers and commands."""
 
 import os
 import signal

@@ -12,8 +12,7 @@ from ftrun import publishing
 from ftrun.launching.command import free_port
 from support import tiny
 from support.command import FTRUN, flags
-from support.forks import fork
-from support.runs import assert_engine, assert_same_run, faults, record_of, run_rank, wait_until, workers
+from support.runs import assert_engine, assert_same_run, faults, fork_ranks, record_of, wait_until, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.launch]
 
@@ -128,21 +127,14 @@ def test_zero3_restarts_on_both_nodes_after_one_loses_a_rank(start, common, refe
 
 
 @pytest.fixture
-def refusal(common, port, tmp_path):
+def refusal(common, tmp_path):
     """What two ranks say that were given different settings. They are forked, which saves their imports."""
 
     def refused(**differences):
-        environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
         first = common | {"dataset_dir": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), "output_dir": tmp_path / "a"}
-        log = tmp_path / "log"
-        ranks = [
-            fork(run_rank, rank, environment, flags(**settings), log, daemon=True)
-            for rank, settings in enumerate([first, first | differences])
-        ]
-        wait_until(lambda: not any(rank.is_alive() for rank in ranks))
-        assert [rank.exitcode for rank in ranks] == [2, 2], log.read_text()
+        result = fork_ranks([first, first | differences], expect=2)
         assert not (tmp_path / "a/run/metrics.jsonl").exists()
-        return log.read_text()
+        return result.output
 
     return refused
 

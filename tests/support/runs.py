@@ -75,20 +75,37 @@ def wait_until(condition, seconds=300):
     return value
 
 
+def run_rank(environment, arguments, log):
+    from ftrun import worker
+    from ftrun.ranks.rank import end_process
+
+    settle_in(environment, log, log)
+    end_process(worker.main(arguments))
+
+
 def workers(ranks=1, *, expect=0, env=None, **settings):
     """Run `ftrun.worker` on real ranks and engines, as torchrun would, but forked from a process that has
     already imported the libraries. That takes a tenth of the time, which is what makes wide matrices affordable.
     """
+    return fork_ranks([settings] * ranks, expect=expect, env=env)
+
+
+def fork_ranks(each, *, nodes=1, expect=0, env=None, target=run_rank):
+    """`workers` with settings for each rank, which may lie on several nodes."""
     from ftrun.launching.command import free_port
 
-    require_precision(settings)
-    environment = os.environ | (env or {})
-    if settings.get("profile", "single") != "single" or ranks > 1:
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    ranks, a_node = len(each), len(each) // nodes
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    group |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(a_node)}
+    processes = []
     with tempfile.NamedTemporaryFile("r") as log:
-        processes = [fork(run_rank, rank, environment, flags(**unscored(settings)), log.name) for rank in range(ranks)]
         try:
+            for rank, settings in enumerate(each):
+                require_precision(settings)
+                environment = os.environ | (env or {})
+                if ranks > 1 or settings.get("profile", "single") != "single":
+                    environment |= group | {"RANK": str(rank), "LOCAL_RANK": str(rank % a_node)}
+                processes.append(fork(target, environment, flags(**unscored(settings)), log.name))
             wait_until(lambda: not any(process.is_alive() for process in processes))
         finally:
             for process in processes:
@@ -96,15 +113,6 @@ def workers(ranks=1, *, expect=0, env=None, **settings):
         result = SimpleNamespace(codes=[process.exitcode for process in processes], output=log.read())
     assert expect is None or result.codes == [expect] * ranks, f"exits {result.codes}\n{result.output}"
     return result
-
-
-def run_rank(rank, environment, arguments, log):
-    from ftrun import worker
-    from ftrun.ranks.rank import end_process
-
-    place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if "WORLD_SIZE" in environment else {}
-    settle_in(environment | place, log, log)
-    end_process(worker.main(arguments))
 
 
 def launched(*arguments, expect=0, env=None, **settings):

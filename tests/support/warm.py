@@ -2,17 +2,22 @@
 
 import gc
 from importlib import import_module
+from importlib.util import find_spec
 
 from ftrun.settings.flags import collect_garbage_seldom
 
-AT_THE_START = ["ftrun.worker", "ftrun.job.arrival", "ftrun.training.session", "ftrun.engines.zero", "support.runs"]
-ON_THE_WAY = ["ftrun.job.finishing", "ftrun.evaluation.after_training", "ftrun.export.gguf.trial", "ftrun.storage.s3"]
-ON_THE_WAY += ["numpy.ma", "pydantic.dataclasses", "peft.tuners.lora.bnb", "peft.utils.transformers_weight_conversion"]
-ON_THE_WAY += ["transformers.models.llama.modeling_llama"]
+MODULES = [
+    *("ftrun.worker", "ftrun.job.arrival", "ftrun.training.session", "ftrun.job.finishing", "ftrun.storage.s3"),
+    *("ftrun.evaluation.after_training", "ftrun.export.gguf.trial", "support.runs"),
+    *("numpy.ma", "pydantic.dataclasses", "peft.tuners.lora.bnb", "peft.utils.transformers_weight_conversion"),
+    "transformers.models.llama.modeling_llama",
+]
 
 collect_garbage_seldom()
-for name in AT_THE_START + ON_THE_WAY:
+for name in MODULES:
     import_module(name)
+if find_spec("deepspeed"):  # an extra
+    import_module("ftrun.engines.zero")
 # Each compiles something large, and keeps it.
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 import_module("ftrun.report").template()

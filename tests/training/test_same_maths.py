@@ -1,4 +1,4 @@
-"""The first promise, through the real command: every profile equals a plain PyTorch loop."""
+"""The first promise: every profile equals a plain PyTorch loop."""
 
 import json
 import shlex
