@@ -81,13 +81,14 @@ def test_a_silent_hub_holds_up_neither_a_cached_model_nor_an_error(commits, monk
                 model_folder(Settings(model_dir="me/base", model_revision=revision))
 
 
-def test_offline_a_cache_may_lack_the_card_but_not_the_template(commits, hub, tiny_llama, tmp_path, monkeypatch):
+def test_offline_a_cache_may_lack_the_card_but_no_template(commits, hub, tiny_llama, tmp_path, monkeypatch, capsys):
     (shutil.copytree(tiny_llama, tmp_path / "with-card") / "README.md").write_text("A card.")
     hub.put("me/base", "main", tmp_path / "with-card")
     folder = model_folder(settings := Settings(model_dir="me/base"))
     (folder / "README.md").unlink()
     go_offline(monkeypatch)
-    assert model_folder(settings) == folder
+    assert model_folder(settings, weights=False) == model_folder(settings) == folder
+    assert capsys.readouterr().err.count("the cache lacks me/base's card or licence") == 1
     (folder / "chat_template.jinja").unlink()
     use_commits()
     with pytest.raises(UserError, match=r"chat_template\.jinja"):

@@ -19,7 +19,8 @@ PAPERS = ("*.md", ".gitattributes", "*.png", "*.jpg", "*.pdf", "LICEN[CS]E*", "N
 class Resolved:
     commits: dict[str, str] = field(default_factory=dict)  # by REPO@REVISION, of what this run uses
     kept: Mapping[str, str] = field(default_factory=dict)  # the same, as an earlier start recorded them
-    silent: bool = False  # the Hub is
+    silent: bool = False  # the Hub did not answer
+    without_papers: set[str] = field(default_factory=set)  # the repos that the user was warned of
 
 
 resolved = Resolved()
@@ -119,7 +120,9 @@ def _snapshot(repo: str, commit: str, skipped: tuple[str, ...], *, weights: bool
             with suppress(OSError, CachedRepoTreeNotFoundError):
                 get_cached_repo_tree(repo, revision=commit)  # without it, a part of the model would pass for all
                 folder = snapshot(*PAPERS, cached=True)
-                console.warn(f"the cache lacks {repo}'s card or licence, so the output may lack its licence too.")
+                if repo not in resolved.without_papers:
+                    resolved.without_papers.add(repo)
+                    console.warn(f"the cache lacks {repo}'s card or licence, so the output may lack its licence too.")
                 return folder
             raise
 
