@@ -113,6 +113,9 @@ def make_trainer(job: dict[str, Any], watch: Stopwatch) -> SFTTrainer:
 @torch.no_grad()
 def held_out_loss(model: Any, rows: list[dict[str, Any]]) -> float:
     model.eval()
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # or bitsandbytes evaluates in bf16, whatever the precision
     total = count = 0.0
     for row in rows:
         input_ids, labels = (torch.tensor([row[key]], device=model.device) for key in ("input_ids", "labels"))
