@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TextIO
 
 from rich.console import Console
@@ -98,6 +98,11 @@ def say(text: str, *, style: str = "", force: bool = False) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}", style="yellow")
+
+
+@cache
+def warn_once(text: str) -> None:
+    warn(text)
 
 
 def error(text: str) -> None:

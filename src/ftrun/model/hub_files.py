@@ -20,7 +20,6 @@ class Resolved:
     commits: dict[str, str] = field(default_factory=dict)  # by REPO@REVISION, of what this run uses
     kept: Mapping[str, str] = field(default_factory=dict)  # the same, as an earlier start recorded them
     silent: bool = False  # the Hub did not answer
-    without_papers: set[str] = field(default_factory=set)  # the repos that the user was warned of
 
 
 resolved = Resolved()
@@ -120,9 +119,7 @@ def _snapshot(repo: str, commit: str, skipped: tuple[str, ...], *, weights: bool
             with suppress(OSError, CachedRepoTreeNotFoundError):
                 get_cached_repo_tree(repo, revision=commit)  # without it, a part of the model would pass for all
                 folder = snapshot(*PAPERS, cached=True)
-                if repo not in resolved.without_papers:
-                    resolved.without_papers.add(repo)
-                    console.warn(f"the cache lacks {repo}'s card or licence, so the output may lack its licence too.")
+                console.warn_once(f"the cache lacks {repo}'s card or licence, so the output may lack its licence too.")
                 return folder
             raise
 

@@ -4,7 +4,6 @@ A model's class in transformers takes only the pieces from it. Llama's then trea
 rules for spaces, and gives other tokens than the model was trained on. The general class follows the file.
 """
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,7 @@ def faithful(tokenizer: Any, folder: Path) -> Any:
     general = TokenizersBackend.from_pretrained(folder, **tokenizer.special_tokens_map, **ends)
     if agrees(general) and general.get_vocab() == tokenizer.get_vocab():
         return general
-    _warn_once(f"{type(tokenizer).__name__} splits some text otherwise than {folder / NAME} does. ftrun follows it.")
+    console.warn_once(
+        f"{type(tokenizer).__name__} splits some text otherwise than {folder / NAME} does. ftrun follows it."
+    )
     return tokenizer
-
-
-_warn_once = cache(console.warn)
